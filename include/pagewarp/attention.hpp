@@ -1,0 +1,71 @@
+// Exact attention over dense, packed and paged keys. docs/api.md has the layouts and the contract.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "pagewarp/export.h"
+#include "pagewarp/tensor.hpp"
+
+namespace pagewarp {
+
+/// A query sees `left` keys before its own position and `right` after it. -1 is unbounded.
+struct Window {
+  int64_t left = -1;
+  int64_t right = -1;
+};
+
+/// Later releases add members at the end only, so designated initialisers keep compiling.
+struct AttentionArgs {
+  /// Dense [batch, tokens, heads, dim], or packed [tokens, heads, dim] with `cu_seqlens_q`.
+  Tensor q{};
+  /// Dense [batch, tokens, kv_heads, dim], packed [tokens, kv_heads, dim] with `cu_seqlens_k`, or
+  /// paged [pages, page_size, kv_heads, dim] with `page_table`.
+  Tensor k{};
+  Tensor v{};    ///< As `k`, with a width of its own.
+  Tensor out{};  ///< As `q`, with the width of `v`. Every row is written.
+  Tensor
+      lse{};  ///< Optional, float32: [batch, heads, tokens], or [heads, tokens] if `q` is packed.
+
+  // Optional and int32. They are read on the device that holds `q`.
+  Tensor cu_seqlens_q{};     ///< [batch + 1] offsets of the packed queries.
+  Tensor cu_seqlens_k{};     ///< [batch + 1] offsets of the keys. With pages, only gives lengths.
+  Tensor seqused_q{};        ///< [batch] queries in use; the rest come out as empty rows.
+  Tensor seqused_k{};        ///< [batch] keys in use, counting the left pad.
+  Tensor cache_leftpad{};    ///< [batch] slots to skip before the first key.
+  Tensor cache_batch_idx{};  ///< [batch] row of a dense cache, or of `page_table`, to read.
+  Tensor page_table{};       ///< [rows, pages per row] page ids, with any row stride.
+
+  bool causal = false;  ///< Aligned to the bottom right. Sets `window.right` to 0.
+  Window window{};
+  int64_t chunk = 0;  ///< If positive, a query sees only its own chunk of this many keys.
+  std::optional<float> scale{};  ///< Multiplies q·k. The default is 1 / sqrt(dim).
+  float softcap = 0;             ///< If positive, logits become softcap * tanh(logit / softcap).
+  Tensor
+      sinks{};  ///< Optional [heads], float32 or as `q`: a logit that only joins the softmax's sum.
+
+  int32_t sm_margin = 0;  ///< SMs to leave free for other kernels.
+  bool validate = false;  ///< Synchronise, and refuse a bad length, offset or page id by name.
+};
+
+/// Scratch memory on the device of the call: 16-byte aligned, with any contents.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+};
+
+/// The workspace that `attention` needs. It depends on shapes only, and is 0 on the CPU.
+PAGEWARP_EXPORT size_t attention_workspace_bytes(const AttentionArgs& args);
+
+/// Runs on the CPU, or enqueues on `stream` (a `cudaStream_t`) without allocating or synchronising.
+/// Throws `std::invalid_argument` for a call that it refuses, before anything is written, and
+/// `std::runtime_error` when CUDA fails.
+PAGEWARP_EXPORT void attention(const AttentionArgs& args, Workspace workspace = {},
+                               void* stream = nullptr);
+
+/// Names the kernel and load path that `attention` would take. For people: the text may change.
+PAGEWARP_EXPORT std::string describe_attention(const AttentionArgs& args);
+
+}  // namespace pagewarp

@@ -1,0 +1,60 @@
+// From a token of a sequence to its place in memory. Host and device.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/divisor.hpp"
+#include "pagewarp/device/portable.hpp"
+
+namespace pagewarp {
+
+/// A physical place: a page of the pool, and a token within it.
+struct Slot {
+  int page;
+  int token;
+};
+
+/// Maps (sequence, token) to a slot. Without `ids`, a sequence is the one large page of the same
+/// number, which is how dense and packed tensors take the same code path as a paged cache.
+struct PageTable {
+  const int32_t* ids = nullptr;
+  int64_t row_stride = 0;
+  Divisor page_size{};
+
+  /// The page id is returned as found. The loaders read a page outside the pool as zeros.
+  PAGEWARP_HOST_DEVICE Slot locate(int sequence, int token) const {
+    if (ids == nullptr) return {sequence, token};
+    const int index = page_size.quotient(token);
+    return {ids[sequence * row_stride + index], token - index * page_size.value()};
+  }
+};
+
+/// A [pages, page_size, heads, width] tensor whose last axis is contiguous. Strides count bytes.
+struct PagedTensor {
+  char* data = nullptr;
+  int pages = 0;
+  int page_size = 0;
+  int heads = 0;
+  int width = 0;
+  int64_t page_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  PAGEWARP_HOST_DEVICE bool holds(int page) const { return Range{0, pages}.contains(page); }
+
+  PAGEWARP_HOST_DEVICE char* row(Slot slot, int head) const {
+    return data + slot.page * page_stride + slot.token * token_stride + head * head_stride;
+  }
+};
+
+/// The virtual coordinate of a tile's first element, and the sequence's tokens that may be read.
+/// Rows of the tile outside `live` become zeros, and their table entries are never read.
+struct TileOrigin {
+  int sequence;
+  int token;
+  int head;
+  int column;
+  Range live;
+};
+
+}  // namespace pagewarp

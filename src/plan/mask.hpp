@@ -1,0 +1,32 @@
+// Which keys a query sees. Every mask is an interval of keys that moves forward with the query.
+#pragma once
+
+#include "pagewarp/device/divisor.hpp"
+#include "pagewarp/device/portable.hpp"
+
+namespace pagewarp {
+
+struct Mask {
+  /// Wider than any sequence, yet small enough that a position plus it cannot overflow.
+  static constexpr int kUnbounded = 1 << 29;
+
+  int left = kUnbounded;
+  int right = kUnbounded;  ///< 0 for a causal mask.
+  Divisor chunk{kUnbounded};
+  bool chunked = false;
+
+  /// The keys that `query`, of `queries`, sees among `keys`. Neither end ever falls as the query
+  /// rises, so the first and last rows of a tile bound all the others.
+  PAGEWARP_HOST_DEVICE Range visible(int query, int queries, int keys) const {
+    const int position = query + keys - queries;  // The last query sits on the last key.
+    Range seen{greater(position - left, 0), clamped(position + right + 1, 0, keys)};
+    if (chunked) {
+      if (position < 0) return {0, 0};
+      const int start = position - chunk.remainder(position);
+      seen = {greater(seen.begin, start), lesser(seen.end, start + chunk.value())};
+    }
+    return seen;
+  }
+};
+
+}  // namespace pagewarp

@@ -1,0 +1,58 @@
+// An attention call that has passed the host's checks, in the one form that both back ends read.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/divisor.hpp"
+#include "pagewarp/device/paged_layout.hpp"
+#include "pagewarp/device/sequence_extents.hpp"
+#include "pagewarp/tensor.hpp"
+#include "plan/mask.hpp"
+
+namespace pagewarp {
+
+// Within these limits, positions, rows and one sequence's tickets fit in an int.
+inline constexpr int kMaxSequences = 1 << 22;
+inline constexpr int kMaxTokens = 1 << 28;     ///< Of a sequence, or of a packed tensor.
+inline constexpr int kMaxQueryRows = 1 << 30;  ///< The same tokens, times the query heads.
+inline constexpr int kMaxHeadDim = 256;
+
+/// The float32 log-sum-exp of each row. Strides count elements.
+struct LseTensor {
+  float* data = nullptr;
+  int64_t entry_stride = 0;
+  int64_t head_stride = 0;
+  int64_t token_stride = 0;
+
+  PAGEWARP_HOST_DEVICE float& at(Slot slot, int head) const {
+    return data[slot.page * entry_stride + head * head_stride + slot.token * token_stride];
+  }
+};
+
+struct Problem {
+  DType dtype = DType::bfloat16;
+  int batch = 0;
+  Divisor group{};  ///< Query heads for each KV head.
+
+  // A packed tensor is one page, and a dense one has a page for each batch entry. The stride of an
+  // axis of size 1 is 0. Data and strides are multiples of 16 bytes.
+  PagedTensor q{};
+  PagedTensor k{};
+  PagedTensor v{};
+  PagedTensor out{};
+  LseTensor lse{};
+
+  SequenceExtents queries{};
+  SequenceExtents keys{};
+  PageTable page_table{};
+  const int32_t* cache_batch_idx = nullptr;
+  int cache_rows = 0;  ///< Rows of the page table or of the dense cache; 1 for packed keys.
+
+  Mask mask{};
+  float scale = 1;    ///< Finite, and may be 0 or negative.
+  float softcap = 0;  ///< 0 for none.
+  const void* sinks = nullptr;
+  DType sinks_dtype = DType::float32;  ///< float32, or `dtype`.
+};
+
+}  // namespace pagewarp
