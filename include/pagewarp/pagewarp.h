@@ -1,0 +1,102 @@
+/* The C ABI, in C99. It mirrors pagewarp/attention.hpp, which describes each argument. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "pagewarp/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* After any status but PAGEWARP_OK, pagewarp_last_error() has the reason. */
+typedef enum pagewarp_status {
+  PAGEWARP_OK = 0,
+  PAGEWARP_INVALID_ARGUMENT = 1, /* The call was refused, and nothing was written. */
+  PAGEWARP_RUNTIME_ERROR = 2,    /* CUDA failed. */
+  PAGEWARP_OUT_OF_MEMORY = 3     /* On the host. */
+} pagewarp_status;
+
+enum { PAGEWARP_FLOAT32 = 1, PAGEWARP_FLOAT16 = 2, PAGEWARP_BFLOAT16 = 3, PAGEWARP_INT32 = 4 };
+enum { PAGEWARP_CPU = -1 };
+enum { PAGEWARP_MAX_RANK = 4 };
+
+/* A strided view of memory that the caller owns. Rank 0 stands for an absent argument. */
+typedef struct pagewarp_tensor {
+  void* data;
+  int32_t dtype;
+  int32_t device; /* PAGEWARP_CPU, or the ordinal of a CUDA device. */
+  int32_t rank;
+  int64_t shape[PAGEWARP_MAX_RANK];
+  int64_t strides[PAGEWARP_MAX_RANK]; /* In elements. */
+} pagewarp_tensor;
+
+/* Start from pagewarp_attention_defaults(). Later releases add members at the end only, and give
+ * their defaults to a caller whose `size` stops short of them. */
+typedef struct pagewarp_attention_args {
+  size_t size; /* Of this struct, as the caller was compiled. */
+
+  pagewarp_tensor q;
+  pagewarp_tensor k;
+  pagewarp_tensor v;
+  pagewarp_tensor out;
+  pagewarp_tensor lse;
+
+  pagewarp_tensor cu_seqlens_q;
+  pagewarp_tensor cu_seqlens_k;
+  pagewarp_tensor seqused_q;
+  pagewarp_tensor seqused_k;
+  pagewarp_tensor cache_leftpad;
+  pagewarp_tensor cache_batch_idx;
+  pagewarp_tensor page_table;
+  pagewarp_tensor sinks;
+
+  int64_t window_left;
+  int64_t window_right;
+  int64_t chunk;
+  int32_t causal;
+  int32_t has_scale; /* If 0, `scale` is not read, and 1 / sqrt(dim) is used. */
+  float scale;
+  float softcap;
+
+  int32_t sm_margin;
+  int32_t validate;
+} pagewarp_attention_args;
+
+/* No tensors, no mask and the usual scale. It is inline so that `size` is the caller's. */
+static inline pagewarp_attention_args pagewarp_attention_defaults(void) {
+  pagewarp_attention_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  args.window_left = -1;
+  args.window_right = -1;
+  return args;
+}
+
+/* Sets `*bytes` to the workspace that pagewarp_attention needs. `args->out` may be absent. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_attention_workspace_bytes(const pagewarp_attention_args* args, size_t* bytes);
+
+/* Runs on the CPU, or enqueues on `stream` (a cudaStream_t) without allocating or synchronising. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_attention(const pagewarp_attention_args* args,
+                                                   void* workspace, size_t workspace_bytes,
+                                                   void* stream);
+
+/* Names the kernel and load path in `text`, cut to `text_bytes` with its terminating zero. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_describe_attention(const pagewarp_attention_args* args,
+                                                            char* text, size_t text_bytes);
+
+/* Why this thread's latest failed call failed, or "". Valid until its next call fails. */
+PAGEWARP_EXPORT const char* pagewarp_last_error(void);
+
+/* As "major.minor.patch". */
+PAGEWARP_EXPORT const char* pagewarp_version(void);
+
+/* 1 if the Hopper kernels were built. Without them, CUDA tensors are refused. */
+PAGEWARP_EXPORT int pagewarp_built_with_cuda(void);
+
+#ifdef __cplusplus
+}
+#endif

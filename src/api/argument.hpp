@@ -1,0 +1,84 @@
+// The checks on a tensor that every operation shares. None of them allocates unless it refuses.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+
+#include "pagewarp/attention.hpp"
+#include "pagewarp/tensor.hpp"
+
+namespace pagewarp {
+
+/// What TMA and cp.async ask of addresses and strides. The CPU asks the same, so that a program
+/// tested there also runs on a GPU.
+inline constexpr int kVectorBytes = 16;
+
+/// Null for a value that names no type.
+const char* dtype_name(DType dtype);
+
+constexpr int element_bytes(DType dtype) {
+  return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
+}
+
+/// A tensor under the name by which the caller knows it. Check the rank or shape first, then the
+/// type, then the memory: each check relies on those before it.
+class Argument {
+ public:
+  Argument(const char* name, const Tensor& tensor) : name_(name), tensor_(&tensor) {}
+
+  explicit operator bool() const { return static_cast<bool>(*tensor_); }
+  const char* name() const { return name_; }
+  DType dtype() const { return tensor_->dtype; }
+  Device device() const { return tensor_->device; }
+  int rank() const { return tensor_->rank; }
+  bool empty() const;
+
+  template <class T>
+  T* data() const {
+    return static_cast<T*>(tensor_->data);
+  }
+
+  /// A negative axis counts from the end.
+  int64_t size(int axis) const { return tensor_->shape[from_start(axis)]; }
+
+  /// In elements. A stride that no index multiplies may hold anything, and reads as 0.
+  int64_t stride(int axis) const {
+    return size(axis) == 1 || empty() ? 0 : tensor_->strides[from_start(axis)];
+  }
+  int64_t byte_stride(int axis) const { return stride(axis) * element_bytes(dtype()); }
+
+  /// `axes` tells the caller what the axes mean, as in "[batch, heads]".
+  void require_rank(int expected, const char* axes) const;
+  void require_shape(std::initializer_list<int64_t> expected, const char* axes) const;
+
+  /// Returns the axis's size, which counts `things`, if it lies from `least` to `most`.
+  int require_size(int axis, const char* things, int least, int most) const;
+
+  void require_dtype(std::initializer_list<DType> accepted) const;
+  void require_dtype_of(const Argument& other) const;
+  void require_valid_device() const;
+  void require_device_of(const Argument& other) const;
+
+  /// Every element has an aligned address, which 64-bit arithmetic reaches.
+  void require_addressable() const;
+  /// As `require_addressable`, and the last axis has no gaps.
+  void require_contiguous_rows() const;
+  /// As `require_contiguous_rows`, and every row starts on a multiple of `kVectorBytes`.
+  void require_vector_rows() const;
+  /// For a tensor that is written: no two of its elements share an address.
+  void require_no_overlap() const;
+
+ private:
+  int from_start(int axis) const { return axis < 0 ? axis + rank() : axis; }
+  std::span<const int64_t> shape() const { return std::span(tensor_->shape).first(rank()); }
+  std::span<const int64_t> strides() const { return std::span(tensor_->strides).first(rank()); }
+  void require_aligned_data(int bytes) const;
+
+  const char* name_;
+  const Tensor* tensor_;
+};
+
+void require_workspace(const Workspace& workspace, size_t bytes);
+
+}  // namespace pagewarp

@@ -1,0 +1,57 @@
+// The C++ entry points: check the call, then hand it to the back end of its device.
+#include "pagewarp/attention.hpp"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "api/argument.hpp"
+#include "api/attention_contents.hpp"
+#include "api/attention_problem.hpp"
+#include "attention/forward.hpp"
+#include "cpu/forward.hpp"
+
+namespace pagewarp {
+namespace {
+
+bool has_rows(const Problem& problem) { return problem.q.pages > 0 && problem.q.page_size > 0; }
+
+/// Read on every call, so that a running program can switch it on around a suspect step.
+bool environment_asks_to_validate() {
+  const char* value = std::getenv("PAGEWARP_VALIDATE");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+}  // namespace
+
+size_t attention_workspace_bytes(const AttentionArgs& args) {
+  const Problem problem = make_problem(args, Output::optional);
+  return args.q.device != kCpu && has_rows(problem) ? gpu::forward_workspace_bytes(problem) : 0;
+}
+
+void attention(const AttentionArgs& args, Workspace workspace, void* stream) {
+  const Problem problem = make_problem(args, Output::required);
+  if (!has_rows(problem)) return;
+
+  if (args.q.device == kCpu) {
+    validate_contents(problem);
+    cpu::forward(problem, cpu::best_instruction_set());
+    return;
+  }
+
+  require_workspace(workspace, gpu::forward_workspace_bytes(problem));
+  const gpu::Launch launch{.device = args.q.device,
+                           .stream = stream,
+                           .workspace = workspace.data,
+                           .sm_margin = args.sm_margin};
+  if (args.validate || environment_asks_to_validate()) validate_device_contents(problem, launch);
+  gpu::forward(problem, launch);
+}
+
+std::string describe_attention(const AttentionArgs& args) {
+  const Problem problem = make_problem(args, Output::optional);
+  if (!has_rows(problem)) return "nothing to run: q has no rows";
+  return args.q.device == kCpu ? cpu::describe_forward(cpu::best_instruction_set())
+                               : gpu::describe_forward(problem);
+}
+
+}  // namespace pagewarp

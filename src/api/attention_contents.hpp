@@ -1,0 +1,16 @@
+// Checks on what the index arrays hold. The back ends stay in bounds whatever that is; these checks
+// tell the caller which entry they would have had to clamp.
+#pragma once
+
+#include "attention/forward.hpp"
+#include "plan/problem.hpp"
+
+namespace pagewarp {
+
+/// Refuses the first bad offset, length, left pad, cache row or page id. The arrays are the host's.
+void validate_contents(const Problem& problem);
+
+/// The same for arrays on a GPU. Waits for the stream.
+void validate_device_contents(const Problem& problem, const gpu::Launch& launch);
+
+}  // namespace pagewarp

@@ -1,0 +1,292 @@
+#include "api/attention_problem.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "api/argument.hpp"
+#include "api/refuse.hpp"
+
+namespace pagewarp {
+namespace {
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
+constexpr int kHeadDimStep = 8;  // 16 bytes of the narrowest element.
+
+/// What the axes of q, k, v or out mean, in the words that a refusal uses.
+struct Layout {
+  int rank;
+  const char* axes;
+  const char* pages = nullptr;  ///< What the first of four axes counts.
+  int max_pages = kMaxInt;
+  const char* tokens = "tokens";
+};
+
+constexpr Layout kDenseQueries{.rank = 4,
+                               .axes = "[batch, tokens, heads, dim] without cu_seqlens_q",
+                               .pages = "sequences",
+                               .max_pages = kMaxSequences};
+constexpr Layout kPackedQueries{.rank = 3, .axes = "[tokens, heads, dim] with cu_seqlens_q"};
+constexpr Layout kDenseKeys{
+    .rank = 4,
+    .axes = "[batch, tokens, kv_heads, dim] without cu_seqlens_k or page_table",
+    .pages = "rows"};
+constexpr Layout kPackedKeys{.rank = 3,
+                             .axes = "[tokens, kv_heads, dim] with cu_seqlens_k and no page_table"};
+constexpr Layout kPagedKeys{.rank = 4,
+                            .axes = "[pages, page_size, kv_heads, dim] with page_table",
+                            .pages = "pages",
+                            .tokens = "tokens in a page"};
+
+/// Checks the sizes and memory of a tensor of the right rank. A packed one becomes a single page.
+PagedTensor as_paged(const Argument& tensor, const Layout& layout) {
+  const int64_t width = tensor.size(-1);
+  if (width < kHeadDimStep || width > kMaxHeadDim || width % kHeadDimStep != 0) {
+    refuse(tensor.name(), " has head dimension ", width, "; expected a multiple of ", kHeadDimStep,
+           " from ", kHeadDimStep, " to ", kMaxHeadDim);
+  }
+  const bool packed = layout.rank == 3;
+  const int pages = packed ? 1 : tensor.require_size(0, layout.pages, 0, layout.max_pages);
+  const int tokens = tensor.require_size(-3, layout.tokens, 0, kMaxTokens);
+  const int heads = tensor.require_size(-2, "heads", 1, kMaxQueryRows);
+  tensor.require_vector_rows();
+  return {.data = tensor.data<char>(),
+          .pages = pages,
+          .page_size = tokens,
+          .heads = heads,
+          .width = static_cast<int>(width),
+          .page_stride = packed ? 0 : tensor.byte_stride(0),
+          .token_stride = tensor.byte_stride(-3),
+          .head_stride = tensor.byte_stride(-2)};
+}
+
+void require_shape_but_width(const Argument& tensor, const Argument& model, int64_t width,
+                             const char* axes) {
+  if (model.rank() == 3) {
+    tensor.require_shape({model.size(0), model.size(1), width}, axes);
+  } else {
+    tensor.require_shape({model.size(0), model.size(1), model.size(2), width}, axes);
+  }
+}
+
+int window_side(const char* name, int64_t keys) {
+  if (keys < -1) refuse(name, " is ", keys, "; expected 0 or more, or -1 for unbounded");
+  return keys == -1 ? Mask::kUnbounded
+                    : static_cast<int>(std::min<int64_t>(keys, Mask::kUnbounded));
+}
+
+Mask make_mask(const AttentionArgs& args) {
+  Mask mask{.left = window_side("window.left", args.window.left),
+            .right = window_side("window.right", args.window.right)};
+  if (args.causal) mask.right = 0;
+  if (args.chunk < 0) refuse("chunk is ", args.chunk, "; expected a positive size, or 0 for none");
+  if (args.chunk > 0) {
+    mask.chunk = Divisor(static_cast<int>(std::min<int64_t>(args.chunk, Mask::kUnbounded)));
+    mask.chunked = true;
+  }
+  return mask;
+}
+
+/// Fills a Problem in steps, each of which checks its arguments against what is already there.
+class ProblemBuilder {
+ public:
+  explicit ProblemBuilder(const AttentionArgs& args) : args_(args), q_("q", args.q) {}
+
+  Problem build(Output output) {
+    read_queries();
+    read_keys_and_values();
+    read_key_extents();
+    if (output == Output::required || args_.out) read_out();
+    if (args_.lse) read_lse();
+    if (args_.sinks) read_sinks();
+    read_scalars();
+    return problem_;
+  }
+
+ private:
+  bool packed_queries() const { return static_cast<bool>(args_.cu_seqlens_q); }
+  bool packed_keys() const { return args_.cu_seqlens_k && !args_.page_table; }
+  const Layout& query_layout() const { return packed_queries() ? kPackedQueries : kDenseQueries; }
+
+  const Layout& key_layout() const {
+    if (args_.page_table) return kPagedKeys;
+    return packed_keys() ? kPackedKeys : kDenseKeys;
+  }
+
+  void require_like_q(const Argument& tensor) const {
+    tensor.require_dtype_of(q_);
+    tensor.require_device_of(q_);
+  }
+
+  const int32_t* indices(const Argument& tensor) const {
+    tensor.require_dtype({DType::int32});
+    tensor.require_device_of(q_);
+    tensor.require_contiguous_rows();
+    return tensor.data<const int32_t>();
+  }
+
+  const int32_t* per_sequence(const Argument& vector) const {
+    if (!vector) return nullptr;
+    vector.require_shape({problem_.batch}, "[batch]");
+    return indices(vector);
+  }
+
+  void read_queries() {
+    q_.require_rank(query_layout().rank, query_layout().axes);
+    q_.require_valid_device();
+    if (q_.device() != kCpu && q_.dtype() == DType::float32) {
+      refuse("q has dtype float32, which runs on the CPU only; expected float16 or bfloat16");
+    }
+    q_.require_dtype({DType::float16, DType::bfloat16, DType::float32});
+    problem_.dtype = q_.dtype();
+    problem_.q = as_paged(q_, query_layout());
+    if (q_.size(-3) * q_.size(-2) > kMaxQueryRows) {
+      refuse("q has ", q_.size(-3), " tokens of ", q_.size(-2), " heads; expected at most ",
+             kMaxQueryRows, " tokens times heads");
+    }
+
+    problem_.batch = problem_.q.pages;
+    problem_.queries.capacity = problem_.q.page_size;
+    if (packed_queries()) {
+      const Argument offsets("cu_seqlens_q", args_.cu_seqlens_q);
+      offsets.require_rank(1, "[batch + 1]");
+      problem_.batch = offsets.require_size(0, "entries", 1, kMaxSequences + 1) - 1;
+      problem_.queries.packing = Packing::packed;
+      problem_.queries.offsets = indices(offsets);
+    }
+    problem_.queries.used = per_sequence({"seqused_q", args_.seqused_q});
+  }
+
+  void read_keys_and_values() {
+    const Layout& layout = key_layout();
+    const Argument k("k", args_.k);
+    k.require_rank(layout.rank, layout.axes);
+    require_like_q(k);
+    if (k.size(-1) != problem_.q.width) {
+      refuse("k has head dimension ", k.size(-1), "; expected ", problem_.q.width, ", as q has");
+    }
+    problem_.k = as_paged(k, layout);
+    if (problem_.q.heads % problem_.k.heads != 0) {
+      refuse("q has ", problem_.q.heads, " heads; expected a multiple of the ", problem_.k.heads,
+             " heads of k");
+    }
+    problem_.group = Divisor(problem_.q.heads / problem_.k.heads);
+
+    const Argument v("v", args_.v);
+    v.require_rank(layout.rank, layout.axes);
+    require_shape_but_width(v, k, v.size(-1), "that of k, with any head dimension");
+    require_like_q(v);
+    problem_.v = as_paged(v, layout);
+  }
+
+  void read_key_extents() {
+    SequenceExtents& keys = problem_.keys;
+    keys.used = per_sequence({"seqused_k", args_.seqused_k});
+    keys.left_pad = per_sequence({"cache_leftpad", args_.cache_leftpad});
+    if (const Argument offsets{"cu_seqlens_k", args_.cu_seqlens_k}) {
+      offsets.require_shape({problem_.batch + 1}, "[batch + 1]");
+      keys.offsets = indices(offsets);
+    }
+    problem_.cache_batch_idx = per_sequence({"cache_batch_idx", args_.cache_batch_idx});
+
+    keys.capacity = problem_.k.page_size;
+    problem_.cache_rows = problem_.k.pages;
+    if (args_.page_table) {
+      read_page_table();
+      if (args_.seqused_k) keys.offsets = nullptr;
+    } else if (packed_keys()) {
+      if (args_.cache_batch_idx) {
+        refuse("cache_batch_idx is given with packed keys; expected a dense cache or a page_table");
+      }
+      keys.packing = Packing::packed;
+    } else if (!args_.cache_batch_idx && problem_.cache_rows != problem_.batch) {
+      refuse("k has a batch of ", problem_.cache_rows, "; expected ", problem_.batch,
+             ", as q has, or a cache_batch_idx");
+    }
+    if (problem_.k.pages == 0) keys.capacity = 0;
+  }
+
+  void read_page_table() {
+    const Argument table("page_table", args_.page_table);
+    table.require_rank(2, "[rows, pages per row]");
+    problem_.cache_rows = table.require_size(0, "rows", 0, kMaxInt);
+    if (!args_.cache_batch_idx && problem_.cache_rows < problem_.batch) {
+      refuse("page_table has ", problem_.cache_rows, " rows; expected at least the batch of ",
+             problem_.batch, ", or a cache_batch_idx");
+    }
+    const int page_size = problem_.k.page_size;
+    const Divisor divisor(std::max(page_size, 1));
+    if (table.size(1) > divisor.quotient(kMaxTokens)) {
+      refuse("page_table has ", table.size(1), " pages of ", page_size,
+             " tokens in a row; expected at most ", kMaxTokens, " tokens in a row");
+    }
+    problem_.keys.capacity = static_cast<int>(table.size(1)) * page_size;
+    problem_.page_table = {
+        .ids = indices(table), .row_stride = table.stride(0), .page_size = divisor};
+  }
+
+  void read_out() {
+    const Argument out("out", args_.out);
+    require_shape_but_width(out, q_, problem_.v.width, "that of q, with the head dimension of v");
+    require_like_q(out);
+    problem_.out = as_paged(out, query_layout());
+    out.require_no_overlap();
+  }
+
+  void read_lse() {
+    const Argument lse("lse", args_.lse);
+    const PagedTensor& q = problem_.q;
+    if (packed_queries()) {
+      lse.require_shape({q.heads, q.page_size}, "[heads, tokens]");
+    } else {
+      lse.require_shape({q.pages, q.heads, q.page_size}, "[batch, heads, tokens]");
+    }
+    lse.require_dtype({DType::float32});
+    lse.require_device_of(q_);
+    lse.require_addressable();
+    lse.require_no_overlap();
+    problem_.lse = {.data = lse.data<float>(),
+                    .entry_stride = packed_queries() ? 0 : lse.stride(0),
+                    .head_stride = lse.stride(-2),
+                    .token_stride = lse.stride(-1)};
+  }
+
+  void read_sinks() {
+    const Argument sinks("sinks", args_.sinks);
+    sinks.require_shape({problem_.q.heads}, "[heads]");
+    if (problem_.dtype == DType::float32) {
+      sinks.require_dtype({DType::float32});
+    } else {
+      sinks.require_dtype({DType::float32, problem_.dtype});
+    }
+    sinks.require_device_of(q_);
+    sinks.require_contiguous_rows();
+    problem_.sinks = sinks.data<const void>();
+    problem_.sinks_dtype = sinks.dtype();
+  }
+
+  void read_scalars() {
+    problem_.mask = make_mask(args_);
+    problem_.scale = args_.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.q.width)));
+    if (!std::isfinite(problem_.scale)) {
+      refuse("scale is ", problem_.scale, "; expected a finite number");
+    }
+    problem_.softcap = args_.softcap;
+    if (!std::isfinite(args_.softcap) || args_.softcap < 0) {
+      refuse("softcap is ", args_.softcap, "; expected a finite positive number, or 0 for none");
+    }
+    if (args_.sm_margin < 0) refuse("sm_margin is ", args_.sm_margin, "; expected 0 or more");
+  }
+
+  const AttentionArgs& args_;
+  Argument q_;
+  Problem problem_;
+};
+
+}  // namespace
+
+Problem make_problem(const AttentionArgs& args, Output output) {
+  return ProblemBuilder(args).build(output);
+}
+
+}  // namespace pagewarp

@@ -1,0 +1,180 @@
+// One work item on one thread.
+//
+// The first product is taken transposed, keys · queriesᵀ, so that the only tile to transpose is
+// the queries', once. Every step covers just the rows and keys that exist, the rows rounded up to a
+// vector: a one-token query does not pay for a tile.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/elements.hpp"
+#include "cpu/simd.hpp"
+#include "cpu/softmax.hpp"
+#include "cpu/tile_product.hpp"
+#include "plan/work_item.hpp"
+
+namespace pagewarp::cpu {
+
+/// Multiples of the product's patch on every machine.
+inline constexpr int kTileRows = 96;
+inline constexpr int kBlockKeys = 96;
+
+/// The stride of rows of `width` floats: an odd number of cache lines, which spreads a column over
+/// all of the cache's sets.
+constexpr int padded_stride(int width) { return round_up(width, kMaxLanes) | kMaxLanes; }
+
+/// A thread's float32 tiles, with any contents. An item touches only as much as it needs.
+struct alignas(64) TileStorage {
+  static constexpr size_t kMaxStride = padded_stride(kMaxHeadDim);
+
+  std::array<float, size_t{kMaxHeadDim} * kTileRows> queries;  ///< [dim][row]
+  std::array<float, kBlockKeys * kMaxStride> block;            ///< [key][dim], keys or values
+  std::array<float, size_t{kBlockKeys} * kTileRows> logits;    ///< [key][row]
+  std::array<float, kTileRows * kMaxStride> output;            ///< [row][dim]
+};
+
+template <class Machine>
+class AttentionTile {
+ public:
+  AttentionTile(const Problem& problem, TileStorage& storage)
+      : problem_(problem), storage_(storage) {}
+
+  void run(const WorkItem& item) {
+    item_ = item;
+    rows_ = clamped(item.used_rows(problem_), 0, kTileRows);
+    if (rows_ > 0) attend();
+    store();
+  }
+
+ private:
+  static constexpr int kLanes = Machine::kLanes;
+  using V = Simd<kLanes>;
+  using Floats = typename V::Floats;
+
+  int padded_rows() const { return round_up(rows_, kLanes); }
+  Tile queries() const { return {storage_.queries.data(), padded_rows()}; }
+  Tile logits() const { return {storage_.logits.data(), padded_rows()}; }
+  Tile output() const { return {storage_.output.data(), padded_stride(problem_.v.width)}; }
+
+  void attend() {
+    start_rows();
+    const Range seen{item_.visible(problem_, 0).begin, item_.visible(problem_, rows_ - 1).end};
+    for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
+      const Range keys{greater(block * kBlockKeys, seen.begin),
+                       lesser((block + 1) * kBlockKeys, seen.end)};
+      if (keys.empty()) continue;
+      compute_logits(keys);
+      if (problem_.softcap > 0) cap_logits(keys);
+      if (!item_.unmasked_blocks.contains(block)) mask_logits(keys);
+      softmax_.update(logits(), keys.size(), padded_rows());
+      add_values(keys);
+    }
+  }
+
+  float sink(int head) const {
+    if (problem_.sinks == nullptr) return kMinusInfinity;
+    return read_element(problem_.sinks, problem_.sinks_dtype, head);
+  }
+
+  void start_rows() {
+    const int width = problem_.q.width;
+    const Tile tile = queries();
+    // The lanes past the last row are computed and dropped. Zeros keep them off any slow path.
+    std::fill(tile.row(0), tile.row(width), 0.F);
+    for (int row = rows_; row < padded_rows(); ++row) softmax_.start(row, kMinusInfinity);
+
+    float* query = storage_.block.data();
+    for (int row = 0; row < rows_; ++row) {
+      const auto [slot, head] = item_.locate(problem_, row);
+      read_row(query, problem_.q.row(slot, head), problem_.dtype, width);
+      for (int column = 0; column < width; ++column) tile.row(column)[row] = query[column];
+      softmax_.start(row, sink(head));
+    }
+    std::fill(output().row(0), output().row(rows_), 0.F);
+  }
+
+  /// Copying costs little beside the products, and leaves them one layout and one type to read.
+  Tile load_block(const PagedTensor& tensor, Range keys) const {
+    const Tile tile{storage_.block.data(), padded_stride(tensor.width)};
+    const Sequence& sequence = item_.sequence;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Slot slot = problem_.page_table.locate(sequence.cache_row, sequence.key_offset + key);
+      float* row = tile.row(key - keys.begin);
+      read_row(row, tensor.row(slot, item_.kv_head), problem_.dtype, tensor.width);
+      std::fill(row + tensor.width, row + round_up(tensor.width, kLanes), 0.F);
+    }
+    return tile;
+  }
+
+  /// The scale is applied here and not inside the exponential: fused with the subtraction of the
+  /// maximum, it would leave a rounding error that overflows the exponential for huge logits.
+  void compute_logits(Range keys) const {
+    multiply<Machine>(as_stored(load_block(problem_.k, keys)), queries(),
+                      {.rows = keys.size(), .columns = padded_rows(), .depth = problem_.k.width},
+                      [tile = logits(), scale = problem_.scale](int key, int row, Floats dots) {
+                        V::store(tile.row(key) + row, dots * scale);
+                      });
+  }
+
+  void cap_logits(Range keys) const {
+    const float cap = problem_.softcap;
+    const Tile tile = logits();
+    for (float* slot = tile.row(0); slot < tile.row(keys.size()); slot += kLanes) {
+      V::store(slot, cap * V::tanh(V::load(slot) / cap));
+    }
+  }
+
+  void mask_logits(Range keys) const {
+    const Tile tile = logits();
+    for (int row = 0; row < rows_; ++row) {
+      const auto hide = [&](int begin, int end) {
+        for (int key = begin; key < end; ++key) tile.row(key - keys.begin)[row] = kMinusInfinity;
+      };
+      const Range seen = item_.visible(problem_, row);
+      hide(keys.begin, lesser(seen.begin, keys.end));
+      hide(greater(seen.end, keys.begin), keys.end);
+    }
+  }
+
+  /// A block is summed apart and then added, so rounding grows with the blocks and not the keys.
+  void add_values(Range keys) const {
+    multiply<Machine>(
+        transposed(logits()), load_block(problem_.v, keys),
+        {.rows = rows_, .columns = round_up(problem_.v.width, kLanes), .depth = keys.size()},
+        [tile = output(), this](int row, int column, Floats sums) {
+          float* slot = tile.row(row) + column;
+          V::store(slot, V::load(slot) * softmax_.rescale(row) + sums);
+        });
+  }
+
+  void store() const {
+    const int width = problem_.v.width;
+    const int reserved = lesser(item_.reserved_rows(problem_), kTileRows);
+    for (int row = 0; row < reserved; ++row) {
+      const auto [slot, head] = item_.locate(problem_, row);
+      // An empty row's sums are not used: its weights are 0, but a neighbour's value may be NaN.
+      const bool empty = item_.visible(problem_, row).empty() || softmax_.sum(row) == 0;
+      float* values = output().row(row);
+      if (empty) {
+        std::fill_n(values, width, 0.F);
+      } else {
+        for (int column = 0; column < width; column += kLanes) {
+          V::store(values + column, V::load(values + column) / softmax_.sum(row));
+        }
+      }
+      write_row(problem_.out.row(slot, head), values, problem_.dtype, width);
+      if (problem_.lse.data != nullptr) {
+        problem_.lse.at(slot, head) = empty ? sink(head) : softmax_.log_sum_exp(row);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  TileStorage& storage_;
+  OnlineSoftmax<kLanes, kTileRows> softmax_;
+  WorkItem item_{};
+  int rows_ = 0;  ///< Of the item, in use.
+};
+
+}  // namespace pagewarp::cpu

@@ -1,0 +1,107 @@
+// Rows of 16-bit floats to and from float32. The conversions are branch-free, so loops vectorise.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "pagewarp/tensor.hpp"
+
+namespace pagewarp::cpu {
+
+inline constexpr uint32_t kFloatInfinity = 0x7f800000;
+inline constexpr uint32_t kFloatMagnitude = 0x7fffffff;
+
+/// Drops the low `bits` of `x`, rounding to nearest and ties to even.
+constexpr uint32_t shift_rounding(uint32_t x, int bits) {
+  const uint32_t under_half = (uint32_t{1} << (bits - 1)) - 1;
+  return (x + under_half + ((x >> bits) & 1)) >> bits;
+}
+
+struct BFloat16 {
+  static float widen(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+  static uint16_t narrow(float x) {
+    constexpr uint32_t kNan = 0x7fc0;
+    const auto bits = std::bit_cast<uint32_t>(x);
+    return static_cast<uint16_t>(
+        (bits & kFloatMagnitude) > kFloatInfinity ? kNan : shift_rounding(bits, 16));
+  }
+};
+
+/// Neither direction passes through a subnormal float32, which a caller may have set to flush.
+struct Float16 {
+  static float widen(uint16_t bits) {
+    const uint32_t magnitude = bits & (kSign - 1);
+    uint32_t wide = (magnitude << kDroppedBits) + kRebias;
+    if (magnitude >= kInfinity) wide |= kFloatInfinity;
+    const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F;
+    if (magnitude < kLeastNormal) wide = std::bit_cast<uint32_t>(subnormal);
+    return std::bit_cast<float>(wide | (bits & kSign) << 16);
+  }
+
+  static uint16_t narrow(float x) {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    const uint32_t magnitude = bits & kFloatMagnitude;
+    uint32_t half = shift_rounding(magnitude - kRebias, kDroppedBits);
+    if (half > kInfinity) half = kInfinity;
+    if (magnitude > kFloatInfinity) half = kNan;
+    // Floats just above 0.5 are as far apart as float16's subnormals, so the addition rounds.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+                               std::bit_cast<uint32_t>(0.5F);
+    if (magnitude < (kLeastNormal << kDroppedBits) + kRebias) half = subnormal;
+    return static_cast<uint16_t>(half | (bits >> 16 & kSign));
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x8000;
+  static constexpr uint32_t kLeastNormal = 0x0400;
+  static constexpr uint32_t kInfinity = 0x7c00;
+  static constexpr uint32_t kNan = 0x7e00;
+  static constexpr int kDroppedBits = 23 - 10;
+  static constexpr uint32_t kRebias = (127 - 15) << 23;
+};
+
+namespace detail {
+
+template <class Format>
+void widen_row(float* target, const uint16_t* source, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) target[i] = Format::widen(source[i]);
+}
+
+template <class Format>
+void narrow_row(uint16_t* target, const float* source, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) target[i] = Format::narrow(source[i]);
+}
+
+}  // namespace detail
+
+inline void read_row(float* target, const void* source, DType dtype, int count) {
+  if (dtype == DType::bfloat16) {
+    detail::widen_row<BFloat16>(target, static_cast<const uint16_t*>(source), count);
+  } else if (dtype == DType::float16) {
+    detail::widen_row<Float16>(target, static_cast<const uint16_t*>(source), count);
+  } else {
+    std::memcpy(target, source, count * sizeof(float));
+  }
+}
+
+inline void write_row(void* target, const float* source, DType dtype, int count) {
+  if (dtype == DType::bfloat16) {
+    detail::narrow_row<BFloat16>(static_cast<uint16_t*>(target), source, count);
+  } else if (dtype == DType::float16) {
+    detail::narrow_row<Float16>(static_cast<uint16_t*>(target), source, count);
+  } else {
+    std::memcpy(target, source, count * sizeof(float));
+  }
+}
+
+inline float read_element(const void* array, DType dtype, int index) {
+  if (dtype == DType::float32) return static_cast<const float*>(array)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
+  return dtype == DType::bfloat16 ? BFloat16::widen(bits) : Float16::widen(bits);
+}
+
+}  // namespace pagewarp::cpu

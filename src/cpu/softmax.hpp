@@ -1,0 +1,63 @@
+// The online softmax of a tile's rows. Logits are stored a key to a row and a query to a lane, so
+// no step needs a reduction across lanes.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "cpu/simd.hpp"
+#include "cpu/tile_product.hpp"
+
+namespace pagewarp::cpu {
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+template <int Lanes, int MaxRows>
+class OnlineSoftmax {
+ public:
+  /// A sink is a key that comes first and has no value. Pass -inf for none.
+  void start(int row, float sink) {
+    max_[row] = sink;
+    sum_[row] = sink == kMinusInfinity ? 0 : 1;
+  }
+
+  /// Turns a block's logits into weights, in place. `rows` is a multiple of the lanes.
+  void update(Tile logits, int keys, int rows) {
+    for (int row = 0; row < rows; row += Lanes) {
+      const Floats old_max = V::load(&max_[row]);
+      Floats max = old_max;
+      for (int key = 0; key < keys; ++key) max = V::max(max, V::load(logits.row(key) + row));
+      // A row that has seen no key yet must not compute -inf - -inf.
+      const Floats shift = V::max(max, V::broadcast(std::numeric_limits<float>::lowest()));
+
+      Floats sum{};
+      for (int key = 0; key < keys; ++key) {
+        float* slot = logits.row(key) + row;
+        const Floats weight = V::exp(V::load(slot) - shift);
+        V::store(slot, weight);
+        sum += weight;
+      }
+
+      const Floats rescale = V::exp(old_max - shift);
+      V::store(&max_[row], max);
+      V::store(&sum_[row], V::load(&sum_[row]) * rescale + sum);
+      V::store(&rescale_[row], rescale);
+    }
+  }
+
+  /// What the latest update asks the row's earlier weighted values to be multiplied by.
+  float rescale(int row) const { return rescale_[row]; }
+  float sum(int row) const { return sum_[row]; }
+  float log_sum_exp(int row) const { return max_[row] + std::log(sum_[row]); }
+
+ private:
+  using V = Simd<Lanes>;
+  using Floats = typename V::Floats;
+
+  std::array<float, MaxRows> max_{};
+  std::array<float, MaxRows> sum_{};
+  std::array<float, MaxRows> rescale_{};
+};
+
+}  // namespace pagewarp::cpu

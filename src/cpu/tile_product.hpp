@@ -1,0 +1,99 @@
+// The product of two float32 tiles that lie in the cache.
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/simd.hpp"
+
+namespace pagewarp::cpu {
+
+/// A row-major tile.
+struct Tile {
+  float* data;
+  ptrdiff_t stride;
+
+  float* row(int index) const { return data + index * stride; }
+};
+
+/// The left operand is read an element at a time, so either of its axes may be the contiguous one.
+struct LeftOperand {
+  const float* data;
+  ptrdiff_t row_stride;
+  ptrdiff_t depth_stride;
+
+  float at(int row, int depth) const { return data[row * row_stride + depth * depth_stride]; }
+};
+
+inline LeftOperand as_stored(Tile tile) { return {tile.data, tile.stride, 1}; }
+inline LeftOperand transposed(Tile tile) { return {tile.data, 1, tile.stride}; }
+
+struct ProductShape {
+  int rows;
+  int columns;  ///< A multiple of the machine's lanes.
+  int depth;
+};
+
+/// Computes a · b, and hands each vector of it to `finish(row, column, sums)` while it is still in
+/// a register. Every sum runs from depth 0 upward.
+template <class Machine, class Finish>
+class TileProduct {
+ public:
+  TileProduct(LeftOperand a, Tile b, ProductShape shape, Finish finish)
+      : a_(a), b_(b), shape_(shape), finish_(finish) {}
+
+  void run() const { panels<kPatchVectors>(0); }
+
+ private:
+  using V = Simd<Machine::kLanes>;
+
+  // A patch of sums takes three quarters of the registers. The rest hold a row of b and one a.
+  static constexpr int kPatchRows = 6;
+  static constexpr int kPatchVectors = Machine::kRegisters / 8;
+
+  /// Columns go outermost, so that a panel of b stays in the first-level cache while a streams by.
+  template <int Vectors>
+  void panels(int column) const {
+    constexpr int kWidth = Vectors * Machine::kLanes;
+    for (; column + kWidth <= shape_.columns; column += kWidth) {
+      patches<kPatchRows, Vectors>(0, column);
+    }
+    if constexpr (Vectors > 1) panels<Vectors / 2>(column);
+  }
+
+  template <int Rows, int Vectors>
+  void patches(int row, int column) const {
+    for (; row + Rows <= shape_.rows; row += Rows) patch<Rows, Vectors>(row, column);
+    if constexpr (Rows > 1) patches<(Rows == kPatchRows ? 4 : Rows / 2), Vectors>(row, column);
+  }
+
+  template <int Rows, int Vectors>
+  void patch(int row, int column) const {
+    typename V::Floats sums[Rows][Vectors] = {};
+    for (int depth = 0; depth < shape_.depth; ++depth) {
+      const float* b_row = b_.row(depth) + column;
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        const float a = a_.at(row + i, depth);
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j) sums[i][j] += a * V::load(b_row + j * Machine::kLanes);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) finish_(row + i, column + j * Machine::kLanes, sums[i][j]);
+    }
+  }
+
+  LeftOperand a_;
+  Tile b_;
+  ProductShape shape_;
+  Finish finish_;
+};
+
+template <class Machine, class Finish>
+void multiply(LeftOperand a, Tile b, ProductShape shape, Finish finish) {
+  TileProduct<Machine, Finish>(a, b, shape, finish).run();
+}
+
+}  // namespace pagewarp::cpu
