@@ -1,0 +1,97 @@
+"""`pagewarp.attention`. This runs at every call, so the checks and the work are left to C++."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagewarp import _autograd, _ops
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    chunk: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    page_table: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    sm_margin: int = 0,
+    validate: bool = False,
+) -> Any:
+    """Computes softmax(scale * q k^T) v for each sequence of a batch.
+
+    Offsets, lengths and tables are int32 and lie on the device of `q`. A GPU call does not read
+    them on the host, so it can be captured in a CUDA graph and replayed with other contents.
+
+    Args:
+        q: Dense [batch, tokens, heads, dim], or packed [tokens, heads, dim] with `cu_seqlens_q`.
+            bfloat16 or float16, or float32 on the CPU.
+        k: Dense [batch, tokens, kv_heads, dim], packed [tokens, kv_heads, dim] with
+            `cu_seqlens_k`, or paged [pages, page_size, kv_heads, dim] with `page_table`.
+        v: As `k`, with a width of its own.
+        causal: Hides the keys after a query's position. The last query sits on the last key.
+        window: How many keys a query sees before and after its position. -1 is unbounded.
+        chunk: If positive, a query sees only its own chunk of this many keys.
+        scale: Multiplies the logits. The default is 1 / sqrt(dim).
+        softcap: If positive, a logit x becomes softcap * tanh(x / softcap).
+        sinks: [heads], float32 or as `q`. A logit that only joins the softmax's sum.
+        cu_seqlens_q: [batch + 1] offsets of the packed queries.
+        cu_seqlens_k: [batch + 1] offsets of the packed keys. With pages, it only gives lengths.
+        seqused_q: [batch] queries in use. The others come out as rows that see no key.
+        seqused_k: [batch] keys in use, counting the left pad.
+        cache_leftpad: [batch] slots to skip before the first key.
+        cache_batch_idx: [batch] row of a dense cache, or of `page_table`, to read.
+        page_table: [rows, pages per row] page ids. Entries that no query needs are not followed.
+        out: Where to write the result. Every row is written.
+        return_lse: Also returns each row's log-sum-exp, in float32 and to base e.
+        sm_margin: SMs to leave free for other kernels.
+        validate: Synchronises, and refuses a bad length, offset or page id. The CPU always does.
+
+    Returns:
+        `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is
+        [batch, heads, tokens], or [heads, tokens] if `q` is packed. A row that sees no key is 0,
+        and its LSE is -inf or the sink's logit.
+
+    Raises:
+        ValueError: The call is refused. The message names the argument, and nothing was written.
+        NotImplementedError: From the backward pass, which does not exist yet.
+    """
+    try:
+        left, right = window
+    except (TypeError, ValueError):
+        raise ValueError(f"window is {window!r}; expected a pair (left, right)") from None
+
+    arguments = (
+        q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad,
+        cache_batch_idx, page_table, causal, left, right, chunk, scale, softcap, sm_margin,
+        validate, return_lse,
+    )  # fmt: skip
+    if torch.is_grad_enabled() and (
+        q.requires_grad
+        or k.requires_grad
+        or v.requires_grad
+        or (sinks is not None and sinks.requires_grad)
+        or (out is not None and out.requires_grad)
+    ):
+        out, lse = _autograd.forward_only(arguments, out)
+    elif out is None:
+        out, lse = _ops.attention(*arguments)
+    else:
+        lse = _ops.attention_out(*arguments, out)
+        if not torch.compiler.is_compiling():
+            # The dispatcher does not tell autograd, which may have saved the old contents.
+            torch.autograd.graph.increment_version(out)
+    return (out, lse) if return_lse else out

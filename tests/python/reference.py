@@ -1,0 +1,118 @@
+"""Attention as the contract words it, and the bound that pagewarp must keep to it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+def visible(queries, keys, device, *, causal=False, window=(-1, -1), chunk=0):
+    """[queries, keys]: which keys each query sees."""
+    position = torch.arange(queries, device=device)[:, None] + keys - queries
+    key = torch.arange(keys, device=device)
+    left, right = window[0], 0 if causal else window[1]
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if left >= 0:
+        seen &= position - key <= left
+    if right >= 0:
+        seen &= key - position <= right
+    if chunk > 0:
+        start = position - position % chunk
+        seen &= (key >= start) & (key - start < chunk)
+    return seen
+
+
+def _product(a, b):
+    """A matrix product summed in at least float32, as PyTorch's is, but as quick in every type."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+
+
+def _attend(q, k, v, seen, scale, softcap, sinks):
+    """Textbook attention in the type of `q`. Returns the output and the masked logits."""
+    heads, group = q.shape[1], q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    logits = _product(q.transpose(0, 1), k.permute(1, 2, 0)) * scale
+    if softcap > 0:
+        logits = softcap * torch.tanh(logits / softcap)
+    sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
+    sink = sink[:, None, None].expand(heads, len(q), 1)
+    logits = torch.cat([logits.masked_fill(~seen, -math.inf), sink], -1)
+    weights = logits.softmax(-1)[..., :-1].masked_fill(~seen, 0)
+    return _product(weights, v.transpose(0, 1)).transpose(0, 1), logits
+
+
+@dataclass
+class Expected:
+    """Results for some query rows, one after another."""
+
+    out: torch.Tensor  # [rows, heads, width], in float64
+    lse: torch.Tensor  # [rows, heads], in float64
+    plain: torch.Tensor  # `out` as plain PyTorch computes it in the inputs' type
+    empty: torch.Tensor  # [rows]: sees no key
+    lse_tolerance: torch.Tensor  # [rows, heads]
+
+    @staticmethod
+    def join(parts):
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return Expected(*map(torch.cat, columns))
+
+    def check(self, out, lse=None):
+        """Asserts the bound on `out` and, if given, on `lse` as [rows, heads]."""
+        assert out.shape == self.out.shape
+        assert out.dtype == self.plain.dtype
+        if out.numel() == 0:
+            return
+
+        # Where plain attention overflows, its error earns no allowance.
+        plain_error = (self.plain.double() - self.out).abs().nan_to_num(0, posinf=0).max()
+        # It can also happen to be exact, and no result can be asked to beat one rounding.
+        rounding = torch.finfo(out.dtype).eps / 2 * self.out.abs().max()
+        error = (out.double() - self.out).abs().nan_to_num(math.inf, posinf=math.inf)
+        wrong_out = (error > torch.maximum(2 * plain_error, rounding)).any(-1)
+        wrong_out |= self.empty[:, None] & (out != 0).any(-1)
+        assert not wrong_out.any(), (
+            f"{_locate(wrong_out)} of out: error {error.max():.3g}, plain PyTorch's "
+            f"{plain_error:.3g}, one rounding {rounding:.3g}"
+        )
+
+        if lse is not None:
+            assert lse.shape == self.lse.shape
+            assert lse.dtype == torch.float32
+            wrong_lse = ~((lse == self.lse) | ((lse - self.lse).abs() <= self.lse_tolerance))
+            assert not wrong_lse.any(), (
+                f"{_locate(wrong_lse)} of lse: {lse[wrong_lse][:4].tolist()}, expected "
+                f"{self.lse[wrong_lse][:4].tolist()}"
+            )
+
+
+def _locate(wrong):
+    places = wrong.nonzero().tolist()
+    return f"{len(places)} of {wrong.numel()} (row, head) wrong, {places[:4]} to {places[-1]}"
+
+
+def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, **mask):
+    """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width]."""
+    seen = visible(len(q), len(k), q.device, **mask)
+    options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
+    plain, _ = _attend(q, k, v, *options)
+    out, logits = _attend(q.double(), k.double(), v.double(), *options)
+    lse = logits.logsumexp(-1).T
+
+    # The LSE is float32 arithmetic on exact products, whatever the inputs' type, so its error is a
+    # small multiple of 2^-24 of the logits. The GPU's tanh instruction is good to only 2^-11.
+    precision = 2**-10 if softcap > 0 and q.is_cuda else 2**-16
+    logits[..., -1] = 0
+    size = 1 + logits.nan_to_num_(neginf=0).abs_().amax(-1).T
+    tolerance = precision * size + 2**-20 * lse.nan_to_num(neginf=0).abs()
+    return Expected(out, lse, plain, ~seen.any(-1), tolerance)
+
+
+def expect_dense(q, k, v, **options):
+    """What a dense batch should give, with its sequences one after another."""
+    return Expected.join([expect(*entry, **options) for entry in zip(q, k, v, strict=True)])
+
+
+def as_rows(out, lse):
+    """Dense or packed results in the form that `Expected.check` takes."""
+    return out.flatten(0, -3), lse.transpose(-1, -2).flatten(0, -2)

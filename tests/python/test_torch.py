@@ -1,0 +1,114 @@
+"""pagewarp as a citizen of PyTorch: its operators, the compiler and autograd."""
+
+import re
+
+import pytest
+import torch
+
+import pagewarp
+from cases import Call, Case
+from memory import random_qkv, same_bits
+from pagewarp import _ops, flash_attn
+
+DENSE = Case(((9, 40), (9, 40)), widths=(64, 32), queries="dense", keys="dense", causal=True)
+PAGED = Case(((9, 40), (1, 25)), keys=16, spare=1, left_pad=2, batch_idx=True, sinks="float32")
+NO_BACKWARD = "no backward pass"
+
+
+def without_nan(call):
+    """PyTorch's checks compare inputs before and after a call, and NaN differs from itself."""
+    for name in "qkv":
+        call.arguments[name] = call.arguments[name].nan_to_num()
+    return call
+
+
+def test_the_public_names():
+    public = {name for name in vars(pagewarp) if not name.startswith("_")}
+    assert public - {"demo"} == {"attention", "flash_attn"}
+    assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("case", [DENSE, PAGED], ids=["dense", "paged"])
+def test_opcheck(device, case, return_lse):
+    call = without_nan(Call(case, device))
+    arguments = _ops.arguments(**call.arguments, return_lse=return_lse)
+    torch.library.opcheck(_ops.attention, arguments)
+    torch.library.opcheck(_ops.attention_out, (*arguments, torch.zeros_like(call.run())))
+
+
+def test_compile(device):
+    dense, paged = Call(DENSE, device), Call(PAGED, device)
+
+    def step(dense, paged, out):
+        flash = flash_attn.flash_attn_with_kvcache(dense["q"], dense["k"], dense["v"], causal=True)
+        return flash, *pagewarp.attention(**paged, out=out, return_lse=True)
+
+    guarded = paged.blank_out()
+    results = torch.compile(step, fullgraph=True)(dense.arguments, paged.arguments, guarded.tensor)
+    assert all(map(same_bits, results, (dense.run(), *paged.run(return_lse=True))))
+    assert same_bits(guarded.tensor, results[1])
+    guarded.assert_intact()
+
+
+def test_one_compiled_graph_serves_other_lengths(device):
+    compiled = torch.compile(
+        lambda q, k, v: flash_attn.flash_attn_func(q, k, v, causal=True),
+        fullgraph=True,
+        dynamic=True,
+        backend="aot_eager",
+    )
+    for stance, queries, keys in ("default", 9, 40), ("fail_on_recompile", 17, 133):
+        qkv = random_qkv((3, queries, 4, 64), (3, keys, 2, 64), device)
+        with torch.compiler.set_stance(stance):
+            assert same_bits(compiled(*qkv), pagewarp.attention(*qkv, causal=True))
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+@pytest.mark.parametrize("name", ["q", "k", "v", "sinks"])
+def test_forward_works_and_backward_raises(device, name, with_out):
+    call = Call(PAGED, device)
+    expected = call.run(return_lse=True)
+    out = call.blank_out().tensor if with_out else None
+    tracked = {name: call.arguments[name].clone().requires_grad_()}
+    results = call.run(**tracked, out=out, return_lse=True)
+    assert all(map(same_bits, results, expected))
+    assert out is None or results[0] is out
+    for result in results:
+        with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+            result.sum().backward()
+    with torch.no_grad():
+        assert not call.run(**tracked).requires_grad
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+def test_compiled_forward_works_and_backward_raises(device, with_out):
+    def layer(q, k, v):
+        return pagewarp.attention(q, k, v, out=torch.empty_like(q) if with_out else None)
+
+    q, k, v = random_qkv((1, 9, 4, 64), (1, 40, 2, 64), device)
+    expected = pagewarp.attention(q, k, v)
+    out = torch.compile(layer, fullgraph=True, backend="aot_eager")(q.requires_grad_(), k, v)
+    assert same_bits(out, expected)
+    with pytest.raises(NotImplementedError, match=NO_BACKWARD):
+        out.sum().backward()
+
+
+def test_autograd_notices_an_overwritten_out(device):
+    q, k, v = random_qkv((1, 9, 4, 64), (1, 40, 2, 64), device)
+    out = torch.zeros_like(q)
+    product = out * torch.ones_like(out, requires_grad=True)
+    pagewarp.attention(q, k, v, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_inference_mode(device):
+    with torch.inference_mode():
+        Call(PAGED, device).check()
+
+
+def test_meta_tensors():
+    q, k, v = (x.to("meta") for x in random_qkv((2, 9, 4, 64), (2, 40, 2, 64), "cpu"))
+    out, lse = pagewarp.attention(q, k, v[..., :32], return_lse=True)
+    assert (out.shape, lse.shape, lse.dtype) == ((2, 9, 4, 32), (2, 4, 9), torch.float32)
