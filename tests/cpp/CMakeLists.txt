@@ -1,0 +1,29 @@
+add_executable(pagewarp_host_tests
+  c_abi_test.cpp
+  contents_test.cpp
+  cpu_attention_test.cpp
+  cpu_numerics_test.cpp
+  indexing_test.cpp
+  planner_test.cpp
+  refusal_test.cpp
+  support/host_tensor.cpp
+  support/scenario.cpp)
+target_link_libraries(pagewarp_host_tests PRIVATE pagewarp_core)
+set_property(SOURCE cpu_numerics_test.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
+
+# Has a copy_to_host of its own in place of the GPU back end, so it cannot link the library.
+add_executable(pagewarp_mirror_tests
+  mirror_test.cpp
+  ${PROJECT_SOURCE_DIR}/src/api/attention_contents.cpp)
+target_include_directories(pagewarp_mirror_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(pagewarp_mirror_tests PRIVATE pagewarp::device)
+
+foreach(tests pagewarp_host_tests pagewarp_mirror_tests)
+  pagewarp_target_defaults(${tests})
+  # Optimising GoogleTest's macros further takes longer than the tests run.
+  target_compile_options(${tests} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+  target_link_libraries(${tests} PRIVATE GTest::gtest_main)
+  add_test(NAME ${tests} COMMAND ${tests} --gtest_brief=1)
+endforeach()
+
+add_subdirectory(package)
