@@ -6,7 +6,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 # TorchConfig.cmake is of no use here: it links libtorch_cuda, and fails without a CUDA toolkit.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
-          "from importlib.metadata import distribution as d; print(d('torch').locate_file('torch'))"
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root
   OUTPUT_STRIP_TRAILING_WHITESPACE
   ERROR_QUIET)

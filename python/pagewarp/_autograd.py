@@ -47,5 +47,5 @@ def forward_only(arguments: tuple[Any, ...], out: Tensor | None) -> tuple[Tensor
         else:
             result, lse = out.detach(), _ops.attention_out(*arguments, out)
     inputs = [tensor for tensor in arguments[:4] if tensor is not None]  # q, k, v and the sinks
-    result, lse = (_DependsOn.apply(x, *inputs) for x in (result, lse))  # type: ignore[no-untyped-call]
+    result, lse = (_DependsOn.apply(x, *inputs) for x in (result, lse))
     return (result if out is None else out.copy_(result)), lse

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-torch.ops.load_library(Path(__file__).with_name("libpagewarp_torch.so"))  # type: ignore[no-untyped-call]
+torch.ops.load_library(Path(__file__).with_name("libpagewarp_torch.so"))
 
 # Naming the overload here saves resolving it at every call.
 attention = torch.ops.pagewarp.attention.default
@@ -13,7 +13,15 @@ attention_out = torch.ops.pagewarp.attention_out.default
 describe_attention = torch.ops.pagewarp.describe_attention.default
 
 VERSION: str = torch.ops.pagewarp.version()
-BUILT_WITH_CUDA: bool = torch.ops.pagewarp.built_with_cuda()
+
+
+def why_no_gpu() -> str | None:
+    """Why the kernels cannot run on the current GPU, or None if they can."""
+    if not torch.cuda.is_available():
+        return "PyTorch sees no GPU"
+    if torch.cuda.get_device_capability() != (9, 0):
+        return f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    return None if torch.ops.pagewarp.built_with_cuda() else "pagewarp was built without CUDA"
 
 
 def arguments(window: tuple[int, int] = (-1, -1), **given: object) -> tuple[object, ...]:
@@ -36,13 +44,15 @@ def _fake_lse(q: Tensor, return_lse: object) -> Tensor:
     return q.new_empty(shape, dtype=torch.float32)
 
 
-@torch.library.register_fake("pagewarp::attention")
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
     _check_devices(q, k, v, *options)
     return q.new_empty((*q.shape[:-1], v.shape[-1])), _fake_lse(q, return_lse=options[-1])
 
 
-@torch.library.register_fake("pagewarp::attention_out")
 def _fake_attention_out(q: Tensor, *others: object) -> Tensor:
     _check_devices(q, *others)
     return _fake_lse(q, return_lse=others[-2])
+
+
+torch.library.register_fake(attention, _fake_attention)
+torch.library.register_fake(attention_out, _fake_attention_out)

@@ -2,22 +2,17 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from pagewarp import _ops
 
 pytest.register_assert_rewrite("cases", "memory", "reference")
 
-# The same examples on every run and machine. `--hypothesis-profile=soak` looks for new ones.
+# The same examples on every run. `--hypothesis-profile=soak` looks for new ones, and shrinks them.
+UNHURRIED = settings(deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("soak", UNHURRIED, derandomize=False, max_examples=500)
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    max_examples=25,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.register_profile(
-    "soak", settings.get_profile("seeded"), derandomize=False, max_examples=500
+    "seeded", UNHURRIED, derandomize=True, max_examples=25, phases=[Phase.generate]
 )
 settings.load_profile("seeded")
 
@@ -28,14 +23,8 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") is None:
-        return
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch sees no GPU")
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip(f"{torch.cuda.get_device_name()} is not a Hopper GPU")
-    if not _ops.BUILT_WITH_CUDA:
-        pytest.skip("pagewarp was built without CUDA")
+    if item.get_closest_marker("gpu") and (reason := _ops.why_no_gpu()):
+        pytest.skip(reason)
 
 
 def pytest_generate_tests(metafunc):

@@ -42,8 +42,8 @@ def test_nan_in_a_sequence_stays_out_of_its_neighbours(device, keys):
 def test_the_tail_is_masked_when_not_causal(device, dtype, keys):
     case = Case(((1, 17),), keys=keys, spare=15)
     q, k, v = case.draw(device, dtype)
-    out, lse = (call := Call(case, device, dtype, values=(q * 0, k, v * 0 + 1))).check()
-    out, lse = call.live_rows(out, lse)
+    call = Call(case, device, dtype, values=(torch.zeros_like(q), k, torch.ones_like(v)))
+    out, lse = call.live_rows(*call.check())
     assert (out == 1).all()
     torch.testing.assert_close(lse, torch.full_like(lse, math.log(17)))
 

@@ -1,4 +1,4 @@
-"""`pagewarp.flash_attn` takes what FlashAttention-3 takes, and gives `pagewarp.attention`'s bits."""
+"""`pagewarp.flash_attn` has the arguments of FlashAttention-3 and the bits of the native call."""
 
 import inspect
 

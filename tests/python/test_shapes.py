@@ -8,6 +8,7 @@ import torch
 import pagewarp
 from cases import KERNEL_WIDTHS, Call, Case, check
 from memory import int32, same_bits, small_integers
+from pagewarp import _ops
 
 # With pages of 16 the GPU loads by TMA, and with pages of 3 it gathers.
 LOAD_PATHS = ["packed", 16, 3]
@@ -53,7 +54,7 @@ def test_lengths_around_tile_edges(device, widths, causal):
 # leaves one of a pair idle, and masks give the two different key ranges.
 LONG = {
     "dense": Case(((1601, 1601),), (2, 1), queries="dense", keys="dense"),
-    "causal": Case(((2900, 2900),), (1, 1), causal=True),
+    "causal": Case(((3100, 3100),), (1, 1), causal=True),
     "paged": Case(((1100, 1500), (3, 700), (1290, 1290)), (4, 1), keys=16, causal=True, spare=1),
     "window": Case(((1050, 1400), (1210, 900)), (3, 1), keys=64, window=(200, 40)),
     "gathered": Case(((1030, 1300),), (4, 1), keys=1, causal=True),
@@ -64,6 +65,19 @@ LONG = {
 @pytest.mark.parametrize("widths", KERNEL_WIDTHS, ids=str)
 def test_long_sequences(device, widths, name):
     check(replace(LONG[name], widths=widths), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", KERNEL_WIDTHS, ids=str)
+def test_these_cases_take_the_paths_they_are_meant_to(widths):
+    """Or a change to the dispatch rules could leave a path untested without anyone noticing."""
+    paths = {case: "multicast" for case in LONG.values()} | {LONG["gathered"]: "gather"}
+    paths |= {Case(RAGGED, keys=keys): "gather" if keys == 3 else "TMA" for keys in LOAD_PATHS}
+    for case, path in paths.items():
+        call = Call(replace(case, widths=widths), "cuda")
+        description = _ops.describe_attention(*_ops.arguments(**call.arguments))
+        assert path in description, case
+        assert f"{widths[0]}/{widths[1]}" in description
 
 
 @pytest.mark.parametrize("widths", [*KERNEL_WIDTHS, (72, 40)], ids=str)

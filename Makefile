@@ -1,0 +1,82 @@
+# make demo       run a serving step, check it and time it
+# make test       run the C++ and Python tests; those that need a GPU skip without one
+# make lint       check format, C++ and types (needs the CUDA toolkit's headers)
+# make memcheck   run a few GPU tests under compute-sanitizer
+#
+# Each sets up what it needs. It uses python3 if that has the packages, and otherwise installs them
+# in .venv. PYTHON names another interpreter, and CMAKE_FLAGS and PYTEST_FLAGS are passed on.
+
+SHELL := bash
+BUILD := build/dev
+SITE := build/site
+VENV := .venv
+
+# The dependency groups of pyproject.toml that the goals need, and the modules that show them there.
+checks := $(filter test lint memcheck,$(MAKECMDGOALS))
+groups := torch $(if $(filter test memcheck,$(checks)),test)
+modules := torch $(if $(filter test,$(groups)),pytest xdist hypothesis transformers)
+probe := import importlib.metadata as m, importlib.util as u, sys; \
+  sys.exit(not all(map(u.find_spec, sys.argv[1:])) \
+  or [int(n) for n in m.version("torch").split(".")[:2]] < [2, 10])
+
+ifndef PYTHON
+  ifeq ($(shell python3 -c '$(probe)' $(modules) 2>/dev/null && echo yes),yes)
+    PYTHON := python3
+  else
+    PYTHON := $(VENV)/bin/python
+    setup += $(groups:%=$(VENV)/has-%)
+  endif
+endif
+
+# A CMake that cannot read the presets is too old.
+ifneq ($(shell (cmake --list-presets && ninja --version) >/dev/null 2>&1 && echo yes),yes)
+  export PATH := $(abspath $(VENV))/bin:$(PATH)
+  setup += $(VENV)/has-cmake
+endif
+
+RUN := PYTHONPATH=$(abspath $(SITE)) $(PYTHON)
+
+.PHONY: demo test lint memcheck package configure
+.NOTPARALLEL:
+
+demo: package
+	$(RUN) -m pagewarp.demo
+
+test: package
+	cmake --build $(BUILD)
+	ctest --preset dev
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
+
+# PyTorch's allocator would hide the end of each tensor inside a larger block.
+memcheck: package
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=$(abspath $(SITE)) \
+	  compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name kns=pagewarp \
+	  $(PYTHON) -m pytest -m 'gpu and memcheck' $(PYTEST_FLAGS)
+
+lint: configure $(VENV)/has-lint
+	git ls-files '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' \
+	  | xargs $(VENV)/bin/clang-format --dry-run --Werror
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy --python-executable $(PYTHON)
+	git ls-files '*.cpp' | xargs -n 1 -P "$$(nproc)" $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
+
+# The same files as in the wheel, importable from $(SITE).
+package: configure
+	cmake --build $(BUILD) --target pagewarp_torch
+	rm -rf $(SITE)
+	cmake --install $(BUILD) --component python --prefix $(SITE) >/dev/null
+
+# One tree serves every goal, so the kernels compile once. The demo does without GoogleTest.
+configure: $(setup)
+	cmake --preset dev -DPAGEWARP_PYTHON=ON -DPAGEWARP_TESTS=$(if $(checks),ON,OFF) \
+	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(CMAKE_FLAGS)
+
+$(VENV)/has-%: pyproject.toml | $(VENV)/ready
+	$(VENV)/bin/python -m pip install --quiet --group $*
+	touch $@
+
+$(VENV)/ready:
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet 'pip>=25.1'
+	touch $@
