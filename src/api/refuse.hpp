@@ -9,7 +9,7 @@ namespace pagewarp {
 
 /// Throws the parts, joined. Cold and out of line, so that a check which passes costs one branch.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
   std::ostringstream message;
   message.imbue(std::locale::classic());
   (message << ... << parts);

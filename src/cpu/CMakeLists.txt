@@ -5,3 +5,11 @@ target_sources(pagewarp_core PRIVATE forward.cpp instruction_set.cpp)
 # vectors passed by value, which never leave this file.
 set_property(SOURCE forward.cpp TARGET_DIRECTORY pagewarp_core PROPERTY COMPILE_OPTIONS
   -ffp-contract=fast -fno-trapping-math -Wno-psabi)
+
+# clang-tidy from PyPI has no omp.h. This shows it the compiler's, and changes nothing for the
+# compiler itself.
+find_path(PAGEWARP_OMP_H_DIR omp.h PATHS ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES} NO_DEFAULT_PATH)
+if(CMAKE_EXPORT_COMPILE_COMMANDS AND PAGEWARP_OMP_H_DIR)
+  target_compile_options(pagewarp_core PUBLIC
+    $<$<COMPILE_LANGUAGE:CXX>:-idirafter${PAGEWARP_OMP_H_DIR}>)
+endif()

@@ -1,6 +1,7 @@
 // Rows of 16-bit floats to and from float32. The conversions are branch-free, so loops vectorise.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -43,8 +44,7 @@ struct Float16 {
   static uint16_t narrow(float x) {
     const auto bits = std::bit_cast<uint32_t>(x);
     const uint32_t magnitude = bits & kFloatMagnitude;
-    uint32_t half = shift_rounding(magnitude - kRebias, kDroppedBits);
-    if (half > kInfinity) half = kInfinity;
+    uint32_t half = std::min(shift_rounding(magnitude - kRebias, kDroppedBits), kInfinity);
     if (magnitude > kFloatInfinity) half = kNan;
     // Floats just above 0.5 are as far apart as float16's subnormals, so the addition rounds.
     const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -

@@ -13,7 +13,7 @@
 namespace pagewarp::cpu {
 namespace {
 
-// No cached keys makes every section one KV head, which is as much as a core's own cache can hold.
+// With no cached keys, each section is one KV head: a core's own cache seldom holds more.
 constexpr Tiling kTiling{.rows = kTileRows, .keys = kBlockKeys, .team = 1, .cached_keys = 0};
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 namespace pagewarp::cpu {
 
@@ -55,17 +56,16 @@ struct Simd {
   };
 
   static SplitExp split_exp(Floats x) {
-    constexpr float kLog2E = 1.44269504F;
     // ln 2 in two parts, the first so short that its product with any exponent is exact.
-    constexpr float kLn2High = 0.693359375F;
-    constexpr float kLn2Low = -2.12194440e-4F;
+    constexpr float kLn2High = 355.F / 512;
+    constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
     // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
     constexpr float kRounder = 0x1.8p23F + 127;
     // Rounds to the exponent -127, whose biased form is 0, and so gives a power of exactly 0.
     constexpr float kFloor = -88;
 
     x = max(x, broadcast(kFloor));
-    const Floats biased = x * kLog2E + kRounder;
+    const Floats biased = x * std::numbers::log2e_v<float> + kRounder;
     const Floats exponent = biased - kRounder;
     const Floats r = (x - exponent * kLn2High) - exponent * kLn2Low;
 

@@ -42,8 +42,8 @@ Tensor HostTensor::view() const {
 
 Tensor HostTensor::squeezed() const {
   Tensor tensor = view();
-  std::shift_left(tensor.shape.begin(), tensor.shape.end(), 1);
-  std::shift_left(tensor.strides.begin(), tensor.strides.end(), 1);
+  std::ranges::rotate(tensor.shape, tensor.shape.begin() + 1);
+  std::ranges::rotate(tensor.strides, tensor.strides.begin() + 1);
   --tensor.rank;
   return tensor;
 }

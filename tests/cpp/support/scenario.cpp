@@ -78,7 +78,7 @@ Row reference_row(const Scenario& scenario, int request, int token, int head) {
 Call::Call(const Scenario& scenario, const Arrangement& arrangement)
     : scenario_(scenario), arrangement_(arrangement) {
   store_queries();
-  store_keys();
+  store_keys(store_key_indices());
   if (scenario.sinks) {
     sinks_ = HostTensor(*scenario.sinks, {scenario.heads()});
     for (int head = 0; head < scenario.heads(); ++head) sinks_.set({head}, scenario.sink(head));
@@ -114,53 +114,59 @@ void Call::store_queries() {
   }
 }
 
-void Call::store_keys() {
+Call::KeySlots Call::store_key_indices() {
   const bool packed = arrangement_.keys == Storage::packed;
-  const bool paged = arrangement_.keys == Storage::paged;
   const int spare = arrangement_.spare_tokens;
   Random random(batch());
 
-  std::vector<int32_t> pads(batch());
-  std::vector<int32_t> used(batch());
-  for (int request = 0; request < batch(); ++request) {
-    pads[request] = random.between(0, arrangement_.left_pad);
-    used[request] = pads[request] + scenario_.requests[request].keys;
+  KeySlots slots;
+  std::vector<int32_t> used;
+  for (const Request& request : scenario_.requests) {
+    slots.pads.push_back(random.between(0, arrangement_.left_pad));
+    used.push_back(slots.pads.back() + request.keys);
   }
-  const std::vector<int32_t> offsets = offsets_of(used, spare);
-  if (arrangement_.left_pad > 0) cache_leftpad_ = HostTensor(pads);
-  if (packed || (paged && spare == 0)) cu_seqlens_k_ = HostTensor(offsets);
+  slots.offsets = offsets_of(used, spare);
+  slots.capacity = (packed ? slots.offsets.back() : std::ranges::max(used)) + spare;
+  if (arrangement_.left_pad > 0) cache_leftpad_ = HostTensor(slots.pads);
+  if (packed || (arrangement_.keys == Storage::paged && spare == 0)) {
+    cu_seqlens_k_ = HostTensor(slots.offsets);
+  }
   if (!cu_seqlens_k_.view() || spare > 0) seqused_k_ = HostTensor(used);
 
   const bool shuffled = arrangement_.shuffled_rows && !packed;
-  const int rows = shuffled ? batch() + 2 : batch();
-  std::vector<int32_t> cache_rows = random.permutation(rows);
-  if (!shuffled) std::ranges::sort(cache_rows);
-  cache_rows.resize(batch());
-  if (shuffled) cache_batch_idx_ = HostTensor(cache_rows);
+  slots.row_count = shuffled ? batch() + 2 : batch();
+  slots.rows = random.permutation(slots.row_count);
+  if (!shuffled) std::ranges::sort(slots.rows);
+  slots.rows.resize(batch());
+  if (shuffled) cache_batch_idx_ = HostTensor(slots.rows);
+  return slots;
+}
 
+void Call::store_keys(const KeySlots& slots) {
   // A dense cache has a page for each row, and a packed one has a single page.
-  const int capacity = (packed ? offsets.back() : std::ranges::max(used)) + spare;
-  const int page_size = paged ? arrangement_.page_size : capacity;
-  const int columns = paged ? ceil_div(capacity, page_size) : 1;
-  const int pages = packed ? 1 : rows * columns;
+  const bool packed = arrangement_.keys == Storage::packed;
+  const bool paged = arrangement_.keys == Storage::paged;
+  const int page_size = paged ? arrangement_.page_size : slots.capacity;
+  const int columns = paged ? ceil_div(slots.capacity, page_size) : 1;
+  const int pages = packed ? 1 : slots.row_count * columns;
   const Strides strides = arrangement_.strides;
   const int heads = scenario_.kv_heads;
   k_ = HostTensor(scenario_.dtype, {pages, page_size, heads, scenario_.dim}, strides);
   v_ = HostTensor(scenario_.dtype, {pages, page_size, heads, scenario_.value_dim});
-  if (paged) page_table_ = HostTensor(DType::int32, {rows, columns}, strides);
-  const std::vector<int> page_ids = random.permutation(pages);
+  if (paged) page_table_ = HostTensor(DType::int32, {slots.row_count, columns}, strides);
+  const std::vector<int> page_ids = Random(pages).permutation(pages);
 
   for (int request = 0; request < batch(); ++request) {
-    const int row = cache_rows[request];
+    const int row = slots.rows[request];
     for (int key = 0; key < scenario_.requests[request].keys; ++key) {
       if (!is_seen(scenario_.requests[request], key)) continue;
-      const int slot = pads[request] + key;
+      const int slot = slots.pads[request] + key;
       if (paged) {
         const int page = page_ids[row * columns + slot / page_size];
         page_table_.set({row, slot / page_size}, page);
         store_key(request, key, page, slot % page_size);
       } else if (packed) {
-        store_key(request, key, 0, offsets[request] + slot);
+        store_key(request, key, 0, slots.offsets[request] + slot);
       } else {
         store_key(request, key, row, slot);
       }

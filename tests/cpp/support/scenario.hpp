@@ -89,10 +89,20 @@ class Call {
   bool wrote_only_its_outputs() const;
 
  private:
+  /// Where each request's keys go.
+  struct KeySlots {
+    std::vector<int32_t> pads;
+    std::vector<int32_t> offsets;
+    std::vector<int32_t> rows;
+    int row_count = 0;
+    int capacity = 0;  ///< Of a row, or of the packed tensor.
+  };
+
   int batch() const { return static_cast<int>(scenario_.requests.size()); }
   bool packed_queries() const { return arrangement_.queries == Storage::packed; }
   void store_queries();
-  void store_keys();
+  KeySlots store_key_indices();
+  void store_keys(const KeySlots& slots);
   void store_key(int request, int key, int page, int token);
   bool is_seen(const Request& request, int key) const;
 
