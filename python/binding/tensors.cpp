@@ -108,7 +108,7 @@ TorchTensor allocate(Tensor& view) {
 void* current_stream(Device device) {
   if (device == kCpu) return nullptr;
   static const StreamGetter get_stream = find_stream_getter();
-  void* stream = nullptr;
+  void* stream = nullptr;  // NOLINT(misc-const-correctness): written through its address
   TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
   return stream;
 }

@@ -71,7 +71,7 @@ def test_long_sequences(device, widths, name):
 @pytest.mark.parametrize("widths", KERNEL_WIDTHS, ids=str)
 def test_these_cases_take_the_paths_they_are_meant_to(widths):
     """Or a change to the dispatch rules could leave a path untested without anyone noticing."""
-    paths = {case: "multicast" for case in LONG.values()} | {LONG["gathered"]: "gather"}
+    paths = dict.fromkeys(LONG.values(), "multicast") | {LONG["gathered"]: "gather"}
     paths |= {Case(RAGGED, keys=keys): "gather" if keys == 3 else "TMA" for keys in LOAD_PATHS}
     for case, path in paths.items():
         call = Call(replace(case, widths=widths), "cuda")
