@@ -21,6 +21,13 @@ bool environment_asks_to_validate() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
+gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr) {
+  return {.device = args.q.device,
+          .stream = stream,
+          .workspace = workspace.data,
+          .sm_margin = args.sm_margin};
+}
+
 }  // namespace
 
 size_t attention_workspace_bytes(const AttentionArgs& args) {
@@ -39,10 +46,7 @@ void attention(const AttentionArgs& args, Workspace workspace, void* stream) {
   }
 
   require_workspace(workspace, gpu::forward_workspace_bytes(problem));
-  const gpu::Launch launch{.device = args.q.device,
-                           .stream = stream,
-                           .workspace = workspace.data,
-                           .sm_margin = args.sm_margin};
+  const gpu::Launch launch = launch_of(args, workspace, stream);
   if (args.validate || environment_asks_to_validate()) validate_device_contents(problem, launch);
   gpu::forward(problem, launch);
 }
@@ -51,7 +55,7 @@ std::string describe_attention(const AttentionArgs& args) {
   const Problem problem = make_problem(args, Output::optional);
   if (!has_rows(problem)) return "nothing to run: q has no rows";
   return args.q.device == kCpu ? cpu::describe_forward(cpu::best_instruction_set())
-                               : gpu::describe_forward(problem);
+                               : gpu::describe_forward(problem, launch_of(args));
 }
 
 }  // namespace pagewarp

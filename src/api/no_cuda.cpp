@@ -17,7 +17,9 @@ size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor(
 
 void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor(); }
 
-std::string describe_forward(const Problem& /*problem*/) { refuse_cuda_tensor(); }
+std::string describe_forward(const Problem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor();
+}
 
 void copy_to_host(void* /*host*/, const void* /*source*/, size_t /*row_bytes*/, size_t /*rows*/,
                   size_t /*stride_bytes*/, const Launch& /*launch*/) {

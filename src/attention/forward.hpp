@@ -22,7 +22,7 @@ size_t forward_workspace_bytes(const Problem& problem);
 /// no SM. The problem is float16 or bfloat16 and has at least one row.
 void forward(const Problem& problem, const Launch& launch);
 
-std::string describe_forward(const Problem& problem);
+std::string describe_forward(const Problem& problem, const Launch& launch);
 
 /// Copies `rows` runs of `row_bytes`, `stride_bytes` apart, from the device into gapless host
 /// memory, after the work on the stream. Refuses a stream that is capturing a graph.

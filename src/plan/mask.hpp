@@ -21,9 +21,9 @@ struct Mask {
     const int position = query + keys - queries;  // The last query sits on the last key.
     Range seen{greater(position - left, 0), clamped(position + right + 1, 0, keys)};
     if (chunked) {
-      if (position < 0) return {0, 0};
-      const int start = position - chunk.remainder(position);
-      seen = {greater(seen.begin, start), lesser(seen.end, start + chunk.value())};
+      const int start = chunk.quotient(greater(position, 0)) * chunk.value();
+      const int stop = position < 0 ? 0 : start + chunk.value();
+      seen = {greater(seen.begin, start), lesser(seen.end, stop)};
     }
     return seen;
   }

@@ -51,8 +51,10 @@ struct WorkItem {
   /// The keys that a row of the tile sees.
   PAGEWARP_HOST_DEVICE Range visible(const Problem& problem, int row) const {
     const int token = problem.group.quotient(first_row + row);
-    if (token >= sequence.queries.length) return {0, 0};
-    return problem.mask.visible(token, sequence.queries.length, sequence.keys);
+    // A row that is not in use counts as one of no keys, which keeps the kernel free of a branch.
+    const bool used = token < sequence.queries.length;
+    return problem.mask.visible(used ? token : -1, sequence.queries.length,
+                                used ? sequence.keys : 0);
   }
 };
 

@@ -21,11 +21,17 @@ struct PageTable {
   int64_t row_stride = 0;
   Divisor page_size{};
 
-  /// The page id is returned as found. The loaders read a page outside the pool as zeros.
+  /// The id is returned as found. The loaders read a page outside the pool as zeros.
+  PAGEWARP_HOST_DEVICE int page_of(int sequence, int token) const {
+    return ids == nullptr ? sequence : ids[sequence * row_stride + page_size.quotient(token)];
+  }
+
+  PAGEWARP_HOST_DEVICE int place_in_page(int token) const {
+    return ids == nullptr ? token : page_size.remainder(token);
+  }
+
   PAGEWARP_HOST_DEVICE Slot locate(int sequence, int token) const {
-    if (ids == nullptr) return {sequence, token};
-    const int index = page_size.quotient(token);
-    return {ids[sequence * row_stride + index], token - index * page_size.value()};
+    return {page_of(sequence, token), place_in_page(token)};
   }
 };
 
@@ -42,9 +48,11 @@ struct PagedTensor {
 
   PAGEWARP_HOST_DEVICE bool holds(int page) const { return Range{0, pages}.contains(page); }
 
-  PAGEWARP_HOST_DEVICE char* row(Slot slot, int head) const {
-    return data + slot.page * page_stride + slot.token * token_stride + head * head_stride;
+  PAGEWARP_HOST_DEVICE int64_t offset(Slot slot, int head) const {
+    return slot.page * page_stride + slot.token * token_stride + head * head_stride;
   }
+
+  PAGEWARP_HOST_DEVICE char* row(Slot slot, int head) const { return data + offset(slot, head); }
 };
 
 /// The virtual coordinate of a tile's first element, and the sequence's tokens that may be read.

@@ -4,6 +4,7 @@
 #ifdef __CUDACC__
 #define PAGEWARP_HOST_DEVICE __host__ __device__ __forceinline__
 #define PAGEWARP_DEVICE __device__ __forceinline__
+#define PAGEWARP_UNROLL _Pragma("unroll")
 #else
 #define PAGEWARP_HOST_DEVICE inline
 #endif

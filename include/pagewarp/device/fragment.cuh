@@ -1,0 +1,107 @@
+// Matrices of 64 rows spread over the registers of a warpgroup, as wgmma wants them.
+//
+// A warp holds 16 rows. A quad of lanes holds two of them, 8 apart, and each lane of the quad has
+// two neighbouring columns out of every 8:
+//
+//               columns  0 1   2 3   4 5   6 7  |  8 9  ...
+//   row lane / 4         lane0 lane1 lane2 lane3 | lane0
+//   row lane / 4 + 8     lane0 lane1 lane2 lane3 | lane0
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/ptx.cuh"
+#include "pagewarp/device/tile.cuh"
+#include "pagewarp/device/warp.cuh"
+
+namespace pagewarp {
+
+inline constexpr int kFragmentRows = 64;
+inline constexpr int kRowsPerThread = 2;
+inline constexpr int kQuadThreads = 4;
+
+/// The matrix row of this thread's row `r`, 0 or 1.
+PAGEWARP_DEVICE int fragment_row(int r) {
+  return threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + lane_index() / kQuadThreads + 8 * r;
+}
+
+/// The matrix column of this thread's column `c`.
+PAGEWARP_DEVICE int fragment_column(int c) {
+  return c / 2 * 8 + lane_index() % kQuadThreads * 2 + c % 2;
+}
+
+/// The fp32 result of a product. It stays in registers only under constant indices, so loop over it
+/// with an unrolled counter: nvcc does not always unroll a range-for.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kColumnsPerThread = kColumns / kQuadThreads;
+  static constexpr int kValues = kRowsPerThread * kColumnsPerThread;
+
+  float values[kValues];
+
+  PAGEWARP_DEVICE float& operator()(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
+  PAGEWARP_DEVICE float operator()(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
+};
+
+/// A left operand of 16-bit elements, two to a register.
+template <class T, int kColumns_>
+struct RegisterTile {
+  using Element = T;
+  static constexpr int kRows = kFragmentRows;
+  static constexpr int kColumns = kColumns_;
+  static constexpr Major kMajor = Major::row;
+  static_assert(sizeof(T) == 2 && kColumns % 16 == 0);
+
+  uint32_t pairs[kColumns / kQuadThreads];
+
+  /// The two layouts agree, so one product's result feeds the next without leaving the thread.
+  PAGEWARP_DEVICE void round_from(const Accumulator<kColumns>& source) {
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kColumns / kQuadThreads; ++i) {
+      pairs[i] = ptx::pack<T>(source.values[2 * i], source.values[2 * i + 1]);
+    }
+  }
+
+  template <class Layout>
+  PAGEWARP_DEVICE void load(TileView<Layout, kRows, kColumns, Major::row> source) {
+    const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + lane_index() % 16;
+    const uint32_t first = source.offset(row, lane_index() / 16 * 8);
+    PAGEWARP_UNROLL
+    for (int column = 0; column < kColumns; column += 16) {
+      // The swizzle is an exclusive or, so a step within a panel is one too.
+      const uint32_t in_panel = first ^ source.offset(0, column % Layout::kPanelWidth);
+      const uint32_t panel = column / Layout::kPanelWidth * Layout::kPanelBytes;
+      ptx::ldmatrix_x4(&pairs[column / kQuadThreads], source.address + panel + in_panel);
+    }
+  }
+};
+
+/// The maximum over the four lanes that share a row.
+PAGEWARP_DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
+}
+
+PAGEWARP_DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kWholeWarp, x, 1);
+  return x + __shfl_xor_sync(kWholeWarp, x, 2);
+}
+
+/// Transposes the 4 x 4 words of a quad. From one pair of each of four runs of 8 columns, a lane
+/// gets all of one run: 16 contiguous bytes.
+PAGEWARP_DEVICE void quad_transpose(uint32_t (&words)[kQuadThreads]) {
+  PAGEWARP_UNROLL
+  for (int distance = 1; distance < kQuadThreads; distance *= 2) {
+    const bool upper = (lane_index() & distance) != 0;
+    PAGEWARP_UNROLL
+    for (int low = 0; low < kQuadThreads; ++low) {
+      if ((low & distance) != 0) continue;
+      const int high = low + distance;
+      const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[high], distance);
+      words[low] = upper ? got : words[low];
+      words[high] = upper ? words[high] : got;
+    }
+  }
+}
+
+}  // namespace pagewarp

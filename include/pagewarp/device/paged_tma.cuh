@@ -1,0 +1,103 @@
+// Building block: fills a tile from a virtual coordinate by TMA, one box for each page or part of
+// one.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "pagewarp/device/paged_layout.hpp"
+#include "pagewarp/device/paged_tensor_map.cuh"
+#include "pagewarp/device/pipeline.cuh"
+#include "pagewarp/device/tile.cuh"
+#include "pagewarp/device/warp.cuh"
+
+namespace pagewarp {
+
+/// The CTAs of the cluster that receive a tile, a bit for each rank. All of them make the same
+/// calls, each reads its share, and each gets the whole. With one bit or none the load is plain.
+struct Multicast {
+  uint16_t ranks = 0;
+};
+
+/// A whole warp makes each call, and lane i handles box i.
+///
+/// With a page table, a tile's first token must be a multiple of `box_rows`. The live tokens must
+/// lie within the sequence's storage, and one box cannot have dead rows at both of its ends.
+/// Columns past the tensor's width, and pages outside the pool, become zeros.
+template <class View>
+class PagedTmaLoader {
+  using Layout = typename View::Layout;
+  static_assert(View::kMajor == Major::row);
+
+ public:
+  /// What a load contributes to its barrier's count.
+  static constexpr int kArrivals = 1;
+
+  struct Lookup {
+    TileOrigin origin;
+    int page;  ///< Of this lane's box; -1 if all its rows are dead.
+  };
+
+  /// If the descriptor was changed on the device, the caller has made the acquire fence.
+  PAGEWARP_DEVICE PagedTmaLoader(const PagedTensorMap& map, const PageTable& table,
+                                 Multicast multicast = {})
+      : map_(map), table_(table), first_row_(lane_index() * map.box_rows) {
+    const int members = greater(__popc(multicast.ranks), 1);
+    const int member = __popc(multicast.ranks & ((1U << cluster_rank()) - 1));
+    ranks_ = members > 1 ? multicast.ranks : 0;
+    PAGEWARP_UNROLL
+    for (int panel = 0; panel < Layout::kPanels; ++panel) {
+      const bool mine = first_row_ < View::kRows && (lane_index() + panel) % members == member;
+      panels_ |= uint32_t{mine} << panel;
+    }
+  }
+
+  /// Starts reading the page table. Call it early: only `load` waits for the answer.
+  PAGEWARP_DEVICE Lookup look_up(const TileOrigin& origin) const {
+    const int token = origin.token + first_row_;
+    const Range live{greater(token, origin.live.begin),
+                     lesser(token + map_.box_rows, origin.live.end)};
+    return {origin, panels_ == 0 || live.empty() ? -1 : table_.page_of(origin.sequence, token)};
+  }
+
+  /// Starts the copies. `full` completes when the whole tile has landed.
+  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full) const {
+    const TileOrigin& origin = lookup.origin;
+    int clip = -map_.box_rows;
+    uint64_t offset = 0;
+    if (map_.tensor.holds(lookup.page)) {
+      const int token = origin.token + first_row_;
+      const int dead_after = token + map_.box_rows - origin.live.end;
+      clip = dead_after > 0 ? dead_after : lesser(token - origin.live.begin, 0);
+      offset = map_.tensor.offset({lookup.page, table_.place_in_page(token) - clip}, origin.head);
+    }
+    const int low = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;
+    const int high = offset >> PagedTensorMap::kHighStrideLog2;
+
+    if (lane_index() == 0) full.arrive_expecting(View::kRows * Layout::kLineBytes);
+    PAGEWARP_UNROLL
+    for (int panel = 0; panel < Layout::kPanels; ++panel) {
+      if ((panels_ >> panel & 1) == 0) continue;
+      void* destination = __cvta_shared_to_generic(tile.address + panel * Layout::kPanelBytes +
+                                                   first_row_ * Layout::kSpanBytes);
+      const int32_t at[]{origin.column + panel * Layout::kPanelWidth, clip, low, high};
+      if (ranks_ != 0) {
+        cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
+                                        destination, &map_.descriptor, at, full.native(), ranks_);
+      } else {
+        cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
+                                        destination, &map_.descriptor, at, full.native());
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  const PagedTensorMap& map_;
+  const PageTable& table_;
+  int first_row_;
+  uint32_t panels_ = 0;  ///< A bit for each panel in which this lane issues its box.
+  uint16_t ranks_;
+};
+
+}  // namespace pagewarp

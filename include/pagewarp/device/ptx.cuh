@@ -1,0 +1,157 @@
+// The instructions that cuda::ptx lacks, one function each. wgmma has a file of its own.
+//
+// Those that end in _if are predicated. A C++ `if` on the lane may become a divergent branch, and
+// one at the end of a loop makes ptxas move the whole loop's state out of the uniform registers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+#include <type_traits>
+
+#include "pagewarp/device/portable.hpp"
+
+namespace pagewarp::ptx {
+
+/// An address in the shared window. In a cluster its high bits hold the CTA's rank.
+PAGEWARP_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The same place in the shared memory of the cluster's CTA `rank`.
+PAGEWARP_DEVICE uint32_t map_to_rank(uint32_t address, int rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+/// Spins inside one asm block, so that the compiler sees no divergent loop.
+PAGEWARP_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+PAGEWARP_DEVICE void mbarrier_arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(int{condition}),
+      "r"(barrier)
+      : "memory");
+}
+
+/// Arrives on a barrier of any CTA of the cluster. Unlike cuda::ptx's form it releases at CTA
+/// scope, which needs no memory fence: enough to hand a buffer back, not to publish data.
+PAGEWARP_DEVICE void mbarrier_arrive_in_cluster_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(int{condition}),
+      "r"(barrier)
+      : "memory");
+}
+
+/// Copies 16 bytes, or writes 16 zeros and reads nothing.
+PAGEWARP_DEVICE void cp_async_16(uint32_t destination, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(destination),
+      "l"(source), "r"(int{zeros})
+      : "memory");
+}
+
+PAGEWARP_DEVICE void store_if(bool condition, float* address, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "f"(value));
+}
+
+PAGEWARP_DEVICE void store_if(bool condition, uint4* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+PAGEWARP_DEVICE void prefetch_tensor_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/// Loads four 8 x 8 matrices of 16-bit elements. Lane i gives row i % 8 of matrix i / 8.
+PAGEWARP_DEVICE void ldmatrix_x4(uint32_t* x, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+template <int kRegisters>
+PAGEWARP_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+PAGEWARP_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Barrier 0 belongs to __syncthreads.
+PAGEWARP_DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+PAGEWARP_DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Under dependent launch, nothing that an earlier kernel wrote may be read before this.
+PAGEWARP_DEVICE void wait_for_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+PAGEWARP_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+/// Emits nothing, but keeps the compiler from moving work on `x` across this point.
+PAGEWARP_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+PAGEWARP_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
+
+PAGEWARP_DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+PAGEWARP_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+PAGEWARP_DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+PAGEWARP_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Rounds two neighbours to nearest and packs them, `low` at the lower address.
+template <class T>
+PAGEWARP_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    static_assert(std::is_same_v<T, __half>);
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+}  // namespace pagewarp::ptx

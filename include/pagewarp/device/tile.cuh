@@ -1,0 +1,93 @@
+// Matrices in shared memory, in the swizzled form that TMA writes and wgmma reads.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/portable.hpp"
+#include "pagewarp/device/ptx.cuh"
+
+namespace pagewarp {
+
+enum class Major { row, column };
+
+/// `kLines` lines of `kWidth` contiguous elements: the rows of a row-major matrix, or the columns
+/// of a column-major one. The width is cut into panels of one swizzle span, stored one after the
+/// other. In a panel, the 16-byte chunks of each line are permuted so that eight lines share no
+/// bank.
+template <class T, int kLines, int kWidth>
+struct SwizzledLayout {
+  using Element = T;
+  static constexpr int kLineBytes = kWidth * sizeof(T);
+  static_assert(kLines % 8 == 0 && kLineBytes % 32 == 0);
+
+  /// The widest span that divides a line.
+  static constexpr int kSpanBytes = kLineBytes % 128 == 0 ? 128 : kLineBytes % 64 == 0 ? 64 : 32;
+  static constexpr int kPanelWidth = kSpanBytes / sizeof(T);
+  static constexpr int kPanels = kWidth / kPanelWidth;
+  static constexpr int kPanelBytes = kLines * kSpanBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  /// The pattern repeats every eight lines, and is anchored to the address.
+  static constexpr int kPeriodBytes = 8 * kSpanBytes;
+
+  /// The byte offset of an element.
+  PAGEWARP_HOST_DEVICE static constexpr uint32_t offset(uint32_t line, uint32_t element) {
+    const uint32_t flip = line * kSpanBytes / 128 % (kSpanBytes / 16) * 16;
+    const uint32_t in_line = element % kPanelWidth * uint32_t{sizeof(T)};
+    return element / kPanelWidth * kPanelBytes + line * kSpanBytes + (in_line ^ flip);
+  }
+};
+
+/// A matrix within a tile. All but its address is in the type.
+template <class Layout_, int kRows_, int kColumns_, Major kMajor_>
+struct TileView {
+  using Layout = Layout_;
+  using Element = typename Layout::Element;
+  static constexpr int kRows = kRows_;
+  static constexpr int kColumns = kColumns_;
+  static constexpr Major kMajor = kMajor_;
+
+  uint32_t address;
+
+  PAGEWARP_HOST_DEVICE static constexpr uint32_t offset(int row, int column) {
+    return kMajor == Major::row ? Layout::offset(row, column) : Layout::offset(column, row);
+  }
+
+  PAGEWARP_DEVICE Element& operator()(int row, int column) const {
+    return *static_cast<Element*>(__cvta_shared_to_generic(address + offset(row, column)));
+  }
+
+  /// `kCount` rows from `first`: a multiple of 8 if row-major, else of the panel's width.
+  template <int kCount>
+  PAGEWARP_DEVICE TileView<Layout, kCount, kColumns, kMajor> rows(int first) const {
+    return {address + offset(first, 0)};
+  }
+};
+
+/// The same memory, read with rows and columns exchanged.
+template <class Layout, int kRows, int kColumns, Major kMajor>
+PAGEWARP_DEVICE auto transposed(TileView<Layout, kRows, kColumns, kMajor> view) {
+  constexpr Major kOther = kMajor == Major::row ? Major::column : Major::row;
+  return TileView<Layout, kColumns, kRows, kOther>{view.address};
+}
+
+/// Storage for `kStages` matrices. Declare it in shared memory; `tile[stage]` views one of them.
+template <class T, int kRows, int kColumns, int kStages_ = 1, Major kMajor = Major::row>
+class alignas(1024) SharedTile {
+ public:
+  using Layout = std::conditional_t<kMajor == Major::row, SwizzledLayout<T, kRows, kColumns>,
+                                    SwizzledLayout<T, kColumns, kRows>>;
+  using View = TileView<Layout, kRows, kColumns, kMajor>;
+  static constexpr int kStages = kStages_;
+
+  PAGEWARP_DEVICE View operator[](int stage) const {
+    return {ptx::shared_address(bytes_) + stage * Layout::kBytes};
+  }
+
+ private:
+  unsigned char bytes_[kStages * Layout::kBytes];
+};
+
+/// Between ordinary stores or `cp.async` to a tile and a product or TMA store that reads it.
+PAGEWARP_DEVICE void fence_tile_writes() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+}  // namespace pagewarp

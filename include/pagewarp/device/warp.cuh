@@ -1,0 +1,29 @@
+// A thread's place in a one-dimensional CTA and in its cluster.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "pagewarp/device/portable.hpp"
+
+namespace pagewarp {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+
+PAGEWARP_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+
+/// The shuffle tells the compiler that the value is uniform, so what follows from it can live in
+/// uniform registers. The whole warp must call it.
+PAGEWARP_DEVICE int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpThreads, 0); }
+
+PAGEWARP_DEVICE int cluster_rank() { return cuda::ptx::get_sreg_cluster_ctarank(); }
+
+/// Every thread of the cluster must call it.
+PAGEWARP_DEVICE void sync_cluster() {
+  cuda::ptx::barrier_cluster_arrive();
+  cuda::ptx::barrier_cluster_wait();
+}
+
+}  // namespace pagewarp

@@ -1,0 +1,47 @@
+// The CUDA runtime as pagewarp uses it: errors become exceptions, and launches are dependent ones.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "pagewarp/tensor.hpp"
+
+namespace pagewarp::gpu {
+
+/// Throws `std::runtime_error` unless `result` is success. `doing` completes "failed while ...".
+void check(cudaError_t result, const char* doing);
+
+/// Makes a device current for a scope.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(Device device);
+  ~CurrentDevice();
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+
+ private:
+  Device wanted_;
+  Device earlier_ = 0;
+};
+
+struct Hardware {
+  int sms;
+  int l2_bytes;
+};
+
+/// Refuses a device that does not exist or is not Hopper.
+Hardware hopper_hardware(Device device);
+
+struct Grid {
+  int ctas;
+  int threads;
+  int cluster_ctas = 1;
+  size_t shared_bytes = 0;
+};
+
+/// The kernel may start before the stream's earlier work ends, so it must call
+/// `ptx::wait_for_earlier_grids` before it touches global memory.
+void launch_dependent(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
+
+}  // namespace pagewarp::gpu
