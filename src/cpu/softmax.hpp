@@ -2,6 +2,7 @@
 // no step needs a reduction across lanes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -32,11 +33,15 @@ class OnlineSoftmax {
       const Floats shift = V::max(max, V::broadcast(std::numeric_limits<float>::lowest()));
 
       Floats sum{};
-      for (int key = 0; key < keys; ++key) {
-        float* slot = logits.row(key) + row;
-        const Floats weight = V::exp(V::load(slot) - shift);
-        V::store(slot, weight);
-        sum += weight;
+      for (int begin = 0; begin < keys; begin += kSlice) {
+        Floats slice_sum{};
+        for (int key = begin; key < std::min(begin + kSlice, keys); ++key) {
+          float* slot = logits.row(key) + row;
+          const Floats weight = V::exp(V::load(slot) - shift);
+          V::store(slot, weight);
+          slice_sum += weight;
+        }
+        sum += slice_sum;
       }
 
       const Floats rescale = V::exp(old_max - shift);
@@ -54,6 +59,8 @@ class OnlineSoftmax {
  private:
   using V = Simd<Lanes>;
   using Floats = typename V::Floats;
+
+  static constexpr int kSlice = 8;  ///< Terms of a running sum, whose rounding grows with them.
 
   std::array<float, MaxRows> max_{};
   std::array<float, MaxRows> sum_{};

@@ -1,6 +1,7 @@
 // The product of two float32 tiles that lie in the cache.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cpu/simd.hpp"
@@ -34,7 +35,7 @@ struct ProductShape {
 };
 
 /// Computes a · b, and hands each vector of it to `finish(row, column, sums)` while it is still in
-/// a register. Every sum runs from depth 0 upward.
+/// a register. The order of every sum is fixed.
 template <class Machine, class Finish>
 class TileProduct {
  public:
@@ -66,10 +67,28 @@ class TileProduct {
     if constexpr (Rows > 1) patches<(Rows == kPatchRows ? 4 : Rows / 2), Vectors>(row, column);
   }
 
+  /// Rounding grows with the length of a running sum, so each starts afresh after a few terms.
   template <int Rows, int Vectors>
   void patch(int row, int column) const {
+    constexpr int kSlice = 16;
+    typename V::Floats totals[Rows][Vectors] = {};
+    for (int begin = 0; begin < shape_.depth; begin += kSlice) {
+      add_slice(totals, row, column, begin, std::min(begin + kSlice, shape_.depth));
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) {
+        finish_(row + i, column + j * Machine::kLanes, totals[i][j]);
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  void add_slice(typename V::Floats (&totals)[Rows][Vectors], int row, int column, int begin,
+                 int end) const {
     typename V::Floats sums[Rows][Vectors] = {};
-    for (int depth = 0; depth < shape_.depth; ++depth) {
+    for (int depth = begin; depth < end; ++depth) {
       const float* b_row = b_.row(depth) + column;
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
@@ -81,7 +100,7 @@ class TileProduct {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) finish_(row + i, column + j * Machine::kLanes, sums[i][j]);
+      for (int j = 0; j < Vectors; ++j) totals[i][j] += sums[i][j];
     }
   }
 
