@@ -29,7 +29,7 @@ __global__ void gather_tile(PagedTensor tensor, PageTable table, TileOrigin orig
   origin.token += first_row;
   if (addresses != nullptr) {
     const auto address_of = [&](int row) { return addresses[first_row + row]; };
-    Gather::load_rows(share, tensor.width, address_of, shared.full);
+    Gather::load(share, Gather::rows_at(tensor.width, address_of), shared.full);
   } else {
     const Gather loader(tensor, table);
     loader.load(share, loader.look_up(origin), shared.full);

@@ -45,14 +45,18 @@ PAGEWARP_DEVICE const PagedTensorMap& prepare_map(const Params& params) {
   if (params.method.descriptor == Descriptor::parameter) return params.map;
 
   PagedTensorMap& map = *params.global_map;
-  if (params.method.descriptor == Descriptor::replaced_on_device && lane_index() == 0) {
-    isa::tensormap_replace_global_address(isa::space_global, &map.descriptor, params.data);
-    isa::fence_proxy_tensormap_generic(isa::sem_release, isa::scope_gpu);
-  }
-  __syncwarp();
-  // Also after a copy from the host: an earlier descriptor at this address may still be cached.
-  isa::fence_proxy_tensormap_generic(isa::sem_acquire, isa::scope_sys, &map.descriptor,
-                                     isa::n32_t<sizeof(CUtensorMap)>{});
+  const auto prepare = [&](CUtensorMap* descriptor) {
+    if (params.method.descriptor == Descriptor::replaced_on_device && lane_index() == 0) {
+      isa::tensormap_replace_global_address(isa::space_global, descriptor, params.data);
+      isa::fence_proxy_tensormap_generic(isa::sem_release, isa::scope_gpu);
+    }
+    __syncwarp();
+    // Also after a copy from the host: an earlier descriptor at this address may still be cached.
+    isa::fence_proxy_tensormap_generic(isa::sem_acquire, isa::scope_sys, descriptor,
+                                       isa::n32_t<sizeof(CUtensorMap)>{});
+  };
+  prepare(&map.plain);
+  prepare(&map.clipping);
   return map;
 }
 

@@ -27,7 +27,8 @@ class PagedGather {
   // One instruction copies whole lines of a panel, so it touches the fewest cache lines.
   static constexpr int kLanesPerRow = Layout::kSpanBytes / kChunkBytes;
   static constexpr int kRowsPerCopy = kWarpThreads / kLanesPerRow;
-  static_assert(View::kRows % kRowsPerCopy == 0);
+  static_assert(View::kRows % kRowsPerCopy == 0,
+                "a tile with a 32-byte swizzle needs 16 rows at a time");
 
  public:
   /// What a load contributes to its barrier's count.
@@ -39,8 +40,17 @@ class PagedGather {
     int pages[kRowsPerLane];  ///< -1 for a dead row.
   };
 
+  struct Rows {
+    const char* addresses[kRowsPerLane];  ///< Null for a dead row.
+    int width;
+  };
+
   PAGEWARP_DEVICE PagedGather(const PagedTensor& tensor, const PageTable& table)
       : tensor_(tensor), table_(table) {}
+
+  // It keeps references, so that kernel parameters stay in constant memory.
+  PagedGather(PagedTensor&&, const PageTable&) = delete;
+  PagedGather(const PagedTensor&, PageTable&&) = delete;
 
   /// Starts reading the page table. Call it early: only `load` waits for the answer.
   PAGEWARP_DEVICE Lookup look_up(const TileOrigin& origin) const {
@@ -57,21 +67,39 @@ class PagedGather {
   /// Starts the copies. `full` completes when the whole tile has landed.
   PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full) const {
     const TileOrigin& origin = lookup.origin;
+    Rows rows{.addresses = {}, .width = tensor_.width - origin.column};
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const Slot slot{lookup.pages[i], table_.place_in_page(origin.token + own_row(i))};
       const char* row = tensor_.row(slot, origin.head) + origin.column * sizeof(Element);
-      copy_rows(tile, i, tensor_.holds(slot.page) ? row : nullptr, tensor_.width - origin.column);
+      rows.addresses[i] = tensor_.holds(slot.page) ? row : nullptr;
     }
-    full.arrive_after_copies();
+    load(tile, rows, full);
   }
 
-  /// The same for rows that no page table describes: `address_of(row)` gives each, or null.
+  /// For rows that no page table describes: `address_of(row)` gives each, or null for a dead one.
   template <class AddressOf>
-  PAGEWARP_DEVICE static void load_rows(View tile, int width, AddressOf address_of, Barrier& full) {
+  PAGEWARP_DEVICE static Rows rows_at(int width, AddressOf address_of) {
+    Rows rows{.addresses = {}, .width = width};
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      copy_rows(tile, i, own_row(i) < View::kRows ? address_of(own_row(i)) : nullptr, width);
+      if (own_row(i) < View::kRows) rows.addresses[i] = address_of(own_row(i));
+    }
+    return rows;
+  }
+
+  PAGEWARP_DEVICE static void load(View tile, const Rows& rows, Barrier& full) {
+    bool whole = rows.width >= View::kColumns;
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      whole &= rows.addresses[i] != nullptr || own_row(i) >= View::kRows;
+    }
+    // One warp's instruction rate limits a gather, so a tile without zeros goes without tests.
+    if (__all_sync(kWholeWarp, whole)) {
+      copy(tile, rows, [](const char*, int) { return false; });
+    } else {
+      copy(tile, rows,
+           [&](const char* row, int column) { return row == nullptr || column >= rows.width; });
     }
     full.arrive_after_copies();
   }
@@ -83,27 +111,22 @@ class PagedGather {
            lane_index() / kLanesPerRow;
   }
 
-  /// Copies the i-th run of 32 rows. `own` is the address of `own_row(i)`, or null if it is dead.
-  PAGEWARP_DEVICE static void copy_rows(View tile, int i, const char* own, int width) {
-    const int lane_row = lane_index() / kLanesPerRow;
-    const int chunk = lane_index() % kLanesPerRow;
+  template <class IsZeros>
+  PAGEWARP_DEVICE static void copy(View tile, const Rows& rows, IsZeros is_zeros) {
+    const int column = lane_index() % kLanesPerRow * kChunkWidth;
     PAGEWARP_UNROLL
-    for (int step = 0; step < kLanesPerRow; ++step) {
-      const int row = i * kWarpThreads + step * kRowsPerCopy;
-      if (row >= View::kRows) break;
-      const uintptr_t source =
-          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own), step, kLanesPerRow);
+    for (int row = 0; row < View::kRows; row += kRowsPerCopy) {
+      const auto own = reinterpret_cast<uintptr_t>(rows.addresses[row / kWarpThreads]);
+      const auto* source = reinterpret_cast<const char*>(
+          __shfl_sync(kWholeWarp, own, row % kWarpThreads / kRowsPerCopy, kLanesPerRow));
       // Split so that all but a few distinct offsets are immediates.
-      const uint32_t destination = tile.address +
-                                   View::offset(row % 8 + lane_row, chunk * kChunkWidth) +
-                                   row / 8 * Layout::kPeriodBytes;
+      const uint32_t destination = tile.address + row / 8 * Layout::kPeriodBytes +
+                                   View::offset(row % 8 + lane_index() / kLanesPerRow, column);
       PAGEWARP_UNROLL
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
-        const bool past_width = panel * Layout::kPanelWidth + chunk * kChunkWidth >= width;
-        ptx::cp_async_16(destination + panel * Layout::kPanelBytes,
-                         reinterpret_cast<const char*>(source) + chunk * kChunkBytes +
-                             panel * Layout::kSpanBytes,
-                         source == 0 || past_width);
+        const int at = panel * Layout::kPanelWidth + column;
+        ptx::cp_async_16(destination + panel * Layout::kPanelBytes, source + at * sizeof(Element),
+                         is_zeros(source, at));
       }
     }
   }

@@ -1,8 +1,10 @@
-// The TMA descriptor that the paged load reads through. Host code.
+// The TMA descriptors that the paged load reads through, and their encoding on the host.
 //
-// TMA clips a box to the tensor, but a box must be clipped to its *sequence*: what lies beyond may
-// be NaN, and 0 * NaN would reach the result. So the descriptor's tensor is just one box tall, and
-// two more axes move it to any byte offset:
+// Whole boxes use the plain descriptor, whose axes are (column, token, head, page).
+//
+// TMA clips a box to the tensor, but a box at a sequence's edge must be clipped to the *sequence*:
+// what lies beyond may be NaN, and 0 * NaN would reach the result. Such boxes use a second
+// descriptor. Its tensor is just one box tall, and two more axes move it to any byte offset:
 //
 //   axis      0        1              2           3
 //   is        column   box row        low bits    high bits of the offset
@@ -13,7 +15,8 @@
 // TMA writes zeros for them and reads nothing. Taking s tokens off the offset leaves the addresses
 // as they were. That offset can be negative, which works because the last two axes span exactly
 // 2^64 bytes and addresses wrap. Moving the base back instead would not: TMA faults on an unmapped
-// base. Triton's ragged TMA descriptors clip by the same means.
+// base. Triton's ragged TMA descriptors clip by the same means. Sending whole boxes this way too
+// would cost attention 2% of its speed on an H100.
 #pragma once
 
 #include <cuda.h>
@@ -25,6 +28,7 @@
 #include <string>
 
 #include "pagewarp/device/paged_layout.hpp"
+#include "pagewarp/device/ptx.cuh"
 
 namespace pagewarp {
 
@@ -34,9 +38,15 @@ struct PagedTensorMap {
   static constexpr int kHighStrideLog2 = 34;
   static constexpr uint32_t kOffsetExtent = 1 << 30;
 
-  CUtensorMap descriptor;
-  PagedTensor tensor;  ///< For its shape and strides. The address that counts is the descriptor's.
+  CUtensorMap plain;
+  CUtensorMap clipping;
+  PagedTensor tensor;  ///< For its shape and strides. The address that counts is the descriptors'.
   int box_rows;
+
+  PAGEWARP_DEVICE void prefetch() const {
+    ptx::prefetch_tensor_map(&plain);
+    ptx::prefetch_tensor_map(&clipping);
+  }
 };
 
 namespace detail {
@@ -52,14 +62,10 @@ inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
   return encoder;
 }
 
-}  // namespace detail
-
-/// For loading row-major tiles of type `View` from `tensor`, which must not be empty. A tile is cut
-/// into at most 32 boxes of `box_rows` rows. With a page table, `box_rows` must divide the page
-/// size.
-template <class View>
-PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows) {
-  using Layout = typename View::Layout;
+/// A descriptor of four axes whose box is one panel of `Layout` wide and `box_rows` tall.
+template <class Layout>
+CUtensorMap encode_descriptor(void* data, const int64_t (&extents)[4], const int64_t (&strides)[3],
+                              int box_rows) {
   constexpr int kElementBytes = sizeof(typename Layout::Element);
   static_assert(kElementBytes == 1 || kElementBytes == 2 || kElementBytes == 4);
   constexpr auto kType = kElementBytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
@@ -68,6 +74,27 @@ PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows) 
   constexpr auto kSwizzle = Layout::kSpanBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                             : Layout::kSpanBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                        : CU_TENSOR_MAP_SWIZZLE_32B;
+  const cuuint32_t box[]{Layout::kPanelWidth, cuuint32_t(box_rows), 1, 1};
+  const cuuint32_t steps[]{1, 1, 1, 1};
+  CUtensorMap descriptor;
+  const CUresult result = tensor_map_encoder()(
+      &descriptor, kType, 4, data, reinterpret_cast<const cuuint64_t*>(extents),
+      reinterpret_cast<const cuuint64_t*>(strides), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      kSwizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
+  }
+  return descriptor;
+}
+
+}  // namespace detail
+
+/// For loading row-major tiles of type `View` from `tensor`, which must not be empty. A tile is cut
+/// into at most 32 boxes of `box_rows` rows. With a page table, `box_rows` must divide the page
+/// size.
+template <class View>
+PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows) {
+  using Layout = typename View::Layout;
   if (box_rows <= 0 || View::kRows % box_rows != 0 || View::kRows / box_rows > 32 ||
       box_rows * Layout::kSpanBytes % 128 != 0) {
     throw std::invalid_argument("box_rows is " + std::to_string(box_rows) + "; it must cut " +
@@ -75,23 +102,17 @@ PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows) 
                                 " rows into at most 32 equal boxes, each a multiple of 128 bytes");
   }
 
-  using Wide = cuuint64_t;
-  const Wide extents[]{Wide(tensor.width), Wide(box_rows), PagedTensorMap::kOffsetExtent,
-                       PagedTensorMap::kOffsetExtent};
-  const Wide strides[]{Wide(tensor.token_stride), Wide{1} << PagedTensorMap::kLowStrideLog2,
-                       Wide{1} << PagedTensorMap::kHighStrideLog2};
-  const cuuint32_t box[]{Layout::kPanelWidth, cuuint32_t(box_rows), 1, 1};
-  const cuuint32_t steps[]{1, 1, 1, 1};
-
-  PagedTensorMap map{.descriptor = {}, .tensor = tensor, .box_rows = box_rows};
-  const CUresult result = detail::tensor_map_encoder()(
-      &map.descriptor, kType, 4, tensor.data, extents, strides, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
-  }
-  return map;
+  using Map = PagedTensorMap;
+  return {.plain = detail::encode_descriptor<Layout>(
+              tensor.data, {tensor.width, tensor.page_size, tensor.heads, tensor.pages},
+              {tensor.token_stride, tensor.head_stride, tensor.page_stride}, box_rows),
+          .clipping = detail::encode_descriptor<Layout>(
+              tensor.data, {tensor.width, box_rows, Map::kOffsetExtent, Map::kOffsetExtent},
+              {tensor.token_stride, int64_t{1} << Map::kLowStrideLog2,
+               int64_t{1} << Map::kHighStrideLog2},
+              box_rows),
+          .tensor = tensor,
+          .box_rows = box_rows};
 }
 
 }  // namespace pagewarp

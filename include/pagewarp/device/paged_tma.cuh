@@ -38,7 +38,7 @@ class PagedTmaLoader {
     int page;  ///< Of this lane's box; -1 if all its rows are dead.
   };
 
-  /// If the descriptor was changed on the device, the caller has made the acquire fence.
+  /// For a map in global memory, the caller has made the acquire fence on both descriptors.
   PAGEWARP_DEVICE PagedTmaLoader(const PagedTensorMap& map, const PageTable& table,
                                  Multicast multicast = {})
       : map_(map), table_(table), first_row_(lane_index() * map.box_rows) {
@@ -52,6 +52,10 @@ class PagedTmaLoader {
     }
   }
 
+  // It keeps references, so that kernel parameters stay in constant memory.
+  PagedTmaLoader(PagedTensorMap&&, const PageTable&, Multicast = {}) = delete;
+  PagedTmaLoader(const PagedTensorMap&, PageTable&&, Multicast = {}) = delete;
+
   /// Starts reading the page table. Call it early: only `load` waits for the answer.
   PAGEWARP_DEVICE Lookup look_up(const TileOrigin& origin) const {
     const int token = origin.token + first_row_;
@@ -63,16 +67,20 @@ class PagedTmaLoader {
   /// Starts the copies. `full` completes when the whole tile has landed.
   PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full) const {
     const TileOrigin& origin = lookup.origin;
-    int clip = -map_.box_rows;
-    uint64_t offset = 0;
-    if (map_.tensor.holds(lookup.page)) {
-      const int token = origin.token + first_row_;
-      const int dead_after = token + map_.box_rows - origin.live.end;
-      clip = dead_after > 0 ? dead_after : lesser(token - origin.live.begin, 0);
-      offset = map_.tensor.offset({lookup.page, table_.place_in_page(token) - clip}, origin.head);
+    const int token = origin.token + first_row_;
+    const int dead_after = token + map_.box_rows - origin.live.end;
+    const int clip = dead_after > 0 ? dead_after : lesser(token - origin.live.begin, 0);
+
+    // A page outside the tensor, as for a dead box, makes the plain descriptor deliver zeros.
+    const CUtensorMap* descriptor = &map_.plain;
+    int32_t at[]{0, table_.place_in_page(token), origin.head, lookup.page};
+    if (clip != 0 && map_.tensor.holds(lookup.page)) {
+      const uint64_t offset = map_.tensor.offset({lookup.page, at[1] - clip}, origin.head);
+      descriptor = &map_.clipping;
+      at[1] = clip;
+      at[2] = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;
+      at[3] = offset >> PagedTensorMap::kHighStrideLog2;
     }
-    const int low = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;
-    const int high = offset >> PagedTensorMap::kHighStrideLog2;
 
     if (lane_index() == 0) full.arrive_expecting(View::kRows * Layout::kLineBytes);
     PAGEWARP_UNROLL
@@ -80,13 +88,13 @@ class PagedTmaLoader {
       if ((panels_ >> panel & 1) == 0) continue;
       void* destination = __cvta_shared_to_generic(tile.address + panel * Layout::kPanelBytes +
                                                    first_row_ * Layout::kSpanBytes);
-      const int32_t at[]{origin.column + panel * Layout::kPanelWidth, clip, low, high};
+      at[0] = origin.column + panel * Layout::kPanelWidth;
       if (ranks_ != 0) {
         cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                        destination, &map_.descriptor, at, full.native(), ranks_);
+                                        destination, descriptor, at, full.native(), ranks_);
       } else {
         cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                        destination, &map_.descriptor, at, full.native());
+                                        destination, descriptor, at, full.native());
       }
     }
     __syncwarp();

@@ -18,7 +18,8 @@ template <class T, int kLines, int kWidth>
 struct SwizzledLayout {
   using Element = T;
   static constexpr int kLineBytes = kWidth * sizeof(T);
-  static_assert(kLines % 8 == 0 && kLineBytes % 32 == 0);
+  static_assert(kLines % 8 == 0 && kLineBytes % 32 == 0,
+                "a tile needs a multiple of 8 lines, each a multiple of 32 bytes");
 
   /// The widest span that divides a line.
   static constexpr int kSpanBytes = kLineBytes % 128 == 0 ? 128 : kLineBytes % 64 == 0 ? 64 : 32;

@@ -40,14 +40,24 @@ class Consumer {
         softmax_(params.logits) {}
 
   PAGEWARP_DEVICE void run() {
-    int current = items_.wait();
-    if (!is_work(item(current))) return;
     turn_.open();
+    for (int current = items_.wait(); is_work(item(current));) {
+      current = has_rows(item(current)) ? attend(current) : stand_by(current);
+    }
+    turn_.close();
+  }
 
+ private:
+  /// Works through items for as long as they have rows for this consumer. Takes the queue's stage
+  /// of the first, and returns that of the one after the last.
+  PAGEWARP_DEVICE int attend(int current) {
     // The very first block has no output product to share its step with.
     begin(item(current));
     const int key_stage = wait_for_tile(keys_);
-    multiply_keys(key_stage).wait();
+    turn_.take();
+    auto scores_done = multiply_keys(key_stage);
+    turn_.pass();
+    scores_done.wait();
     finish_scores(item(current), blocks_.begin, key_stage);
     softmax_.start(scores_);
     weights_.round_from(scores_);
@@ -64,21 +74,38 @@ class Consumer {
 
       const PerRow<RowTotal> totals = softmax_.totals();
       const int next = items_.wait();
-      if (!is_work(item(next))) {
-        mma(output_, weights_, shared_.values[wait_for_tile(values_)], accumulate);
-        write_rows<T>(params_.problem, item(current), first_row(), output_, totals);
-        break;
+      if (!has_rows(item(next))) {
+        const int value_stage = wait_for_tile(values_);
+        mma(output_, weights_, shared_.values[value_stage], accumulate);
+        values_.release_to_cluster(value_stage, params_.tiling.team);
+        finish(current, totals);
+        return next;
       }
       begin(item(next));
       step(item(next), blocks_.begin, accumulate, [&] { softmax_.start(scores_); });
-      write_rows<T>(params_.problem, item(current), first_row(), output_, totals);
-      items_.release(current);
+      finish(current, totals);
       current = next;
     }
-    turn_.close();
   }
 
- private:
+  /// Lets an item's tiles and turns go by, which leaves the tensor cores to the others.
+  PAGEWARP_DEVICE int stand_by(int current) {
+#pragma unroll 1
+    for (int blocks = item(current).blocks.size(); blocks > 0; --blocks) {
+      keys_.release_to_cluster(keys_.wait(), params_.tiling.team);
+      turn_.take();
+      turn_.pass();
+      values_.release_to_cluster(values_.wait(), params_.tiling.team);
+    }
+    items_.release(current);
+    return items_.wait();
+  }
+
+  PAGEWARP_DEVICE void finish(int current, const PerRow<RowTotal>& totals) {
+    write_rows<T>(params_.problem, item(current), first_row(), output_, totals);
+    items_.release(current);
+  }
+
   /// Adds the block before to the output, and makes the weights of `block`.
   template <class Weigh>
   PAGEWARP_DEVICE void step(const WorkItem& item, int block, Accumulate accumulate, Weigh weigh) {
@@ -143,6 +170,9 @@ class Consumer {
   }
 
   PAGEWARP_DEVICE const WorkItem& item(int stage) const { return shared_.queue.items[stage]; }
+  PAGEWARP_DEVICE bool has_rows(const WorkItem& item) const {
+    return has_rows_for(params_.problem, item, index_);
+  }
   PAGEWARP_DEVICE int first_row() const { return index_ * kFragmentRows; }
 
   const Params& params_;

@@ -36,6 +36,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
 
   if (threadIdx.x == 0) init_barriers(params, shared);
+  if (threadIdx.x == kWarpThreads && params.path == LoadPath::tma) {
+    params.key_map.prefetch();
+    params.value_map.prefetch();
+  }
   sync_cluster();
   ptx::allow_next_grid();
   ptx::wait_for_earlier_grids();

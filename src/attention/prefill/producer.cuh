@@ -18,21 +18,22 @@ inline constexpr int kLoaderWarps = 3;
 template <class Config>
 PAGEWARP_DEVICE void load_queries(const Problem& problem, SharedMemory<Config>& shared) {
   using Gather = PagedGather<typename Config::QueryTile::View>;
-  uint32_t parity = 1;
+  uint32_t parities = ~0U;  // A bit for each consumer.
   for_each_item(shared.queue, [&](const WorkItem& item) {
 #pragma unroll 1
     for (int consumer = 0; consumer < Config::kShape.consumers; ++consumer) {
-      const auto address_of = [&](int row) -> const char* {
+      if (!has_rows_for(problem, item, consumer)) break;
+      const auto rows = Gather::rows_at(problem.q.width, [&](int row) -> const char* {
         row += consumer * kFragmentRows;
         if (row >= item.used_rows(problem)) return nullptr;
         const QueryRow place = item.locate(problem, row);
         return problem.q.row(place.slot, place.head);
-      };
+      });
       Pipeline<1>& pipeline = shared.query_pipelines[consumer];
-      pipeline.empty[0].wait(parity);
-      Gather::load_rows(shared.queries[consumer], problem.q.width, address_of, pipeline.full[0]);
+      pipeline.empty[0].wait(parities >> consumer & 1);
+      parities ^= 1 << consumer;
+      Gather::load(shared.queries[consumer], rows, pipeline.full[0]);
     }
-    parity ^= 1;
   });
 }
 
@@ -80,7 +81,6 @@ PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
     stream_blocks<kOperand>(problem, gather, tile, pipeline, queue);
   } else {
     const PagedTensorMap& map = kOperand == Operand::keys ? params.key_map : params.value_map;
-    ptx::prefetch_tensor_map(&map.descriptor);
     const Multicast team{static_cast<uint16_t>((1 << params.tiling.team) - 1)};
     const PagedTmaLoader<View> tma(map, problem.page_table, team);
     stream_blocks<kOperand>(problem, tma, tile, pipeline, queue);

@@ -12,6 +12,11 @@ namespace pagewarp::gpu::prefill {
 /// An item with no blocks ends the queue.
 PAGEWARP_DEVICE bool is_work(const WorkItem& item) { return !item.blocks.empty(); }
 
+/// False for the item that ends the queue, too.
+PAGEWARP_DEVICE bool has_rows_for(const Problem& problem, const WorkItem& item, int consumer) {
+  return item.reserved_rows(problem) > consumer * kFragmentRows;
+}
+
 /// Calls `work(item)` for every item of the CTA. A whole warp makes the call.
 template <class Work>
 PAGEWARP_DEVICE void for_each_item(WorkQueue& queue, Work work) {
