@@ -14,7 +14,13 @@ if(NOT EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
   message(FATAL_ERROR "PAGEWARP_PYTHON needs torch 2.10 or later in ${Python_EXECUTABLE}")
 endif()
 
-add_library(pagewarp_torch MODULE binding/attention.cpp binding/build_info.cpp binding/tensors.cpp)
+add_library(pagewarp_torch MODULE
+  binding/append.cpp
+  binding/attention.cpp
+  binding/build_info.cpp
+  binding/merge.cpp
+  binding/plan.cpp
+  binding/tensors.cpp)
 pagewarp_target_defaults(pagewarp_torch)
 target_include_directories(pagewarp_torch SYSTEM PRIVATE "${torch_root}/include")
 target_compile_definitions(pagewarp_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -48,6 +48,30 @@ struct AttentionArgs {
 
   int32_t sm_margin = 0;  ///< SMs to leave free for other kernels.
   bool validate = false;  ///< Synchronise, and refuse a bad length, offset or page id by name.
+
+  /// A hint: no sequence has more queries. With packed `q` it lets a batch of decoding rows skip a
+  /// launch. 0 is unknown, and a wrong value costs only time.
+  int64_t max_seqlen_q = 0;
+  /// Every sequence's first keys lie in the same pages, which are then read once for the batch.
+  int64_t shared_prefix_len = 0;
+  /// A sequence gets the same bits whatever else is in the batch, and however it is stored.
+  bool batch_invariant = false;
+  Tensor plan{};  ///< Optional, from `plan`.
+};
+
+/// The entries of a plan.
+inline constexpr int64_t kPlanSize = 128;
+
+/// The lengths of one step. The members mean what they do in `AttentionArgs`.
+struct PlanArgs {
+  Tensor plan{};  ///< Written: int32 [kPlanSize], on the device of `seqused_k`.
+  Tensor seqused_k{};
+  Tensor cu_seqlens_q{};   ///< Optional.
+  Tensor cache_leftpad{};  ///< Optional.
+  int64_t queries = 1;     ///< Of every sequence, if there is no `cu_seqlens_q`.
+  int64_t group_size = 1;  ///< Query heads for each KV head.
+  Window window{};
+  int64_t chunk = 0;
 };
 
 /// Scratch memory on the device of the call: 16-byte aligned, with any contents.
@@ -64,6 +88,10 @@ PAGEWARP_EXPORT size_t attention_workspace_bytes(const AttentionArgs& args);
 /// `std::runtime_error` when CUDA fails.
 PAGEWARP_EXPORT void attention(const AttentionArgs& args, Workspace workspace = {},
                                void* stream = nullptr);
+
+/// Finds, once for all layers, where in the batch each SM's work begins. `attention` checks that
+/// against the lengths and searches again where it is off, so a plan never changes a result.
+PAGEWARP_EXPORT void plan(const PlanArgs& args, void* stream = nullptr);
 
 /// Names the kernel and load path that `attention` would take. For people: the text may change.
 PAGEWARP_EXPORT std::string describe_attention(const AttentionArgs& args);

@@ -1,4 +1,4 @@
-/* The C ABI, in C99. It mirrors pagewarp/attention.hpp, which describes each argument. */
+/* The C ABI, in C99. It mirrors the C++ headers beside it, which describe each argument. */
 #pragma once
 
 #include <stddef.h>
@@ -19,9 +19,17 @@ typedef enum pagewarp_status {
   PAGEWARP_OUT_OF_MEMORY = 3     /* On the host. */
 } pagewarp_status;
 
-enum { PAGEWARP_FLOAT32 = 1, PAGEWARP_FLOAT16 = 2, PAGEWARP_BFLOAT16 = 3, PAGEWARP_INT32 = 4 };
+enum {
+  PAGEWARP_FLOAT32 = 1,
+  PAGEWARP_FLOAT16 = 2,
+  PAGEWARP_BFLOAT16 = 3,
+  PAGEWARP_INT32 = 4,
+  PAGEWARP_INT64 = 5
+};
 enum { PAGEWARP_CPU = -1 };
 enum { PAGEWARP_MAX_RANK = 4 };
+enum { PAGEWARP_PLAN_SIZE = 128 };
+enum { PAGEWARP_MAX_MERGE_PARTS = 256 };
 
 /* A strided view of memory that the caller owns. Rank 0 stands for an absent argument. */
 typedef struct pagewarp_tensor {
@@ -33,8 +41,10 @@ typedef struct pagewarp_tensor {
   int64_t strides[PAGEWARP_MAX_RANK]; /* In elements. */
 } pagewarp_tensor;
 
-/* Start from pagewarp_attention_defaults(). Later releases add members at the end only, and give
- * their defaults to a caller whose `size` stops short of them. */
+/* Start each struct of arguments from its `defaults` function, which is inline so that `size` is
+ * the caller's. Later releases add members at the end only, and give their defaults to a caller
+ * whose `size` stops short of them. */
+
 typedef struct pagewarp_attention_args {
   size_t size; /* Of this struct, as the caller was compiled. */
 
@@ -63,9 +73,14 @@ typedef struct pagewarp_attention_args {
 
   int32_t sm_margin;
   int32_t validate;
+
+  pagewarp_tensor plan;
+  int64_t max_seqlen_q;
+  int64_t shared_prefix_len;
+  int64_t batch_invariant; /* A flag, as wide as keeps the struct free of padding. */
 } pagewarp_attention_args;
 
-/* No tensors, no mask and the usual scale. It is inline so that `size` is the caller's. */
+/* No tensors, no mask and the usual scale. */
 static inline pagewarp_attention_args pagewarp_attention_defaults(void) {
   pagewarp_attention_args args;
   memset(&args, 0, sizeof args);
@@ -87,6 +102,91 @@ PAGEWARP_EXPORT pagewarp_status pagewarp_attention(const pagewarp_attention_args
 /* Names the kernel and load path in `text`, cut to `text_bytes` with its terminating zero. */
 PAGEWARP_EXPORT pagewarp_status pagewarp_describe_attention(const pagewarp_attention_args* args,
                                                             char* text, size_t text_bytes);
+
+typedef struct pagewarp_plan_args {
+  size_t size;
+
+  pagewarp_tensor plan; /* Written: int32 [PAGEWARP_PLAN_SIZE]. */
+  pagewarp_tensor seqused_k;
+  pagewarp_tensor cu_seqlens_q;
+  pagewarp_tensor cache_leftpad;
+
+  int64_t queries;
+  int64_t group_size;
+  int64_t window_left;
+  int64_t window_right;
+  int64_t chunk;
+} pagewarp_plan_args;
+
+/* No tensors, no mask, and one query row for each sequence and KV head. */
+static inline pagewarp_plan_args pagewarp_plan_defaults(void) {
+  pagewarp_plan_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  args.queries = 1;
+  args.group_size = 1;
+  args.window_left = -1;
+  args.window_right = -1;
+  return args;
+}
+
+/* Runs or enqueues as pagewarp_attention does, and so do the operations below. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_plan(const pagewarp_plan_args* args, void* stream);
+
+typedef struct pagewarp_append_args {
+  size_t size;
+
+  pagewarp_tensor k;
+  pagewarp_tensor v;
+  pagewarp_tensor k_cache;
+  pagewarp_tensor v_cache;
+
+  pagewarp_tensor slot_mapping;
+  pagewarp_tensor cache_seqlens;
+  pagewarp_tensor cu_seqlens;
+  pagewarp_tensor page_table;
+  pagewarp_tensor cache_batch_idx;
+
+  pagewarp_tensor rotary_cos;
+  pagewarp_tensor rotary_sin;
+  pagewarp_tensor rotary_positions;
+  int32_t rotary_interleaved;
+
+  int32_t validate;
+} pagewarp_append_args;
+
+static inline pagewarp_append_args pagewarp_append_defaults(void) {
+  pagewarp_append_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+PAGEWARP_EXPORT pagewarp_status pagewarp_append_kv(const pagewarp_append_args* args, void* stream);
+
+typedef struct pagewarp_attention_state {
+  pagewarp_tensor out;
+  pagewarp_tensor lse;
+} pagewarp_attention_state;
+
+typedef struct pagewarp_merge_args {
+  size_t size;
+
+  const pagewarp_attention_state* parts; /* On the host, and read before the call returns. */
+  size_t part_count;
+  pagewarp_tensor out;
+  pagewarp_tensor lse;
+} pagewarp_merge_args;
+
+static inline pagewarp_merge_args pagewarp_merge_defaults(void) {
+  pagewarp_merge_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+PAGEWARP_EXPORT pagewarp_status pagewarp_merge_states(const pagewarp_merge_args* args,
+                                                      void* stream);
 
 /* Why this thread's latest failed call failed, or "". Valid until its next call fails. */
 PAGEWARP_EXPORT const char* pagewarp_last_error(void);

@@ -9,7 +9,7 @@
 
 namespace pagewarp {
 
-enum class DType : int32_t { float32 = 1, float16 = 2, bfloat16 = 3, int32 = 4 };
+enum class DType : int32_t { float32 = 1, float16 = 2, bfloat16 = 3, int32 = 4, int64 = 5 };
 
 /// Where a tensor lives: `kCpu`, or the ordinal of a CUDA device.
 using Device = int32_t;

@@ -1,13 +1,16 @@
 #include "tensors.hpp"
 
 #include <dlfcn.h>
-#include <torch/csrc/stable/ops.h>
+#include <torch/headeronly/core/ScalarType.h>
+#include <torch/headeronly/util/shim_utils.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <stdexcept>
-#include <string>
+
+#include "api/argument.hpp"
+#include "api/refuse.hpp"
 
 namespace pagewarp::binding {
 namespace {
@@ -15,40 +18,61 @@ namespace {
 /// The stable ABI numbers its types at run time.
 struct TypeCode {
   DType dtype;
-  int32_t (*code)();
+  int32_t code;
 };
 
-constexpr std::array kTypeCodes{
-    TypeCode{.dtype = DType::bfloat16, .code = aoti_torch_dtype_bfloat16},
-    TypeCode{.dtype = DType::float16, .code = aoti_torch_dtype_float16},
-    TypeCode{.dtype = DType::float32, .code = aoti_torch_dtype_float32},
-    TypeCode{.dtype = DType::int32, .code = aoti_torch_dtype_int32},
+const std::array kTypeCodes{
+    TypeCode{.dtype = DType::bfloat16, .code = aoti_torch_dtype_bfloat16()},
+    TypeCode{.dtype = DType::float16, .code = aoti_torch_dtype_float16()},
+    TypeCode{.dtype = DType::float32, .code = aoti_torch_dtype_float32()},
+    TypeCode{.dtype = DType::int32, .code = aoti_torch_dtype_int32()},
+    TypeCode{.dtype = DType::int64, .code = aoti_torch_dtype_int64()},
 };
+const int32_t kCpuKind = aoti_torch_device_type_cpu();
+const int32_t kCudaKind = aoti_torch_device_type_cuda();
+const int32_t kStrided = aoti_torch_layout_strided();
 
-[[noreturn]] void refuse(std::string_view name, const std::string& reason) {
-  throw std::invalid_argument(std::string(name) + " " + reason);
+template <class Value>
+Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), const TorchTensor& tensor) {
+  Value value{};
+  TORCH_ERROR_CODE_CHECK(getter(tensor.get(), &value));
+  return value;
 }
 
 DType dtype_of(const TorchTensor& tensor, std::string_view name) {
-  int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  for (const TypeCode& type : kTypeCodes) {
-    if (type.code() == code) return type.dtype;
+  const int32_t code = get(aoti_torch_get_dtype, tensor);
+  const auto* type = std::ranges::find(kTypeCodes, code, &TypeCode::code);
+  if (type == kTypeCodes.end()) {
+    refuse(name, " has dtype ", toString(static_cast<torch::headeronly::ScalarType>(code)),
+           "; expected bfloat16, float16 or float32 for values, and int32 for indices");
   }
-  refuse(name, std::string("has dtype ") + toString(static_cast<torch::stable::ScalarType>(code)) +
-                   "; expected bfloat16, float16 or float32 for values, and int32 for indices");
+  return type->dtype;
 }
 
 Device device_of(const TorchTensor& tensor, std::string_view name) {
-  if (tensor.is_cuda()) return tensor.get_device_index();
-  if (tensor.is_cpu()) return kCpu;
-  refuse(name, "is on a device of another kind; expected the CPU or a CUDA device");
+  const int32_t kind = get(aoti_torch_get_device_type, tensor);
+  if (kind == kCudaKind) return get(aoti_torch_get_device_index, tensor);
+  if (kind == kCpuKind) return kCpu;
+  refuse(name, " is on a device of another kind; expected the CPU or a CUDA device");
 }
 
-bool is_strided(const TorchTensor& tensor) {
-  int32_t layout = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
-  return layout == aoti_torch_layout_strided();
+/// The view of index 0 on the first `skipped` axes.
+Tensor inner_view_of(const TorchTensor& tensor, std::string_view name, int skipped) {
+  const int64_t rank = get(aoti_torch_get_dim, tensor) - skipped;
+  if (rank < 1 || rank > Tensor::kMaxRank) {
+    refuse(name, " has rank ", rank + skipped, "; expected rank ", 1 + skipped, " to ",
+           Tensor::kMaxRank + skipped);
+  }
+  if (get(aoti_torch_get_layout, tensor) != kStrided) {
+    refuse(name, " is sparse or opaque; expected a strided tensor");
+  }
+  Tensor view{.dtype = dtype_of(tensor, name),
+              .device = device_of(tensor, name),
+              .rank = static_cast<int32_t>(rank)};
+  view.data = get(aoti_torch_get_data_ptr, tensor);
+  std::copy_n(get(aoti_torch_get_sizes, tensor) + skipped, rank, view.shape.begin());
+  std::copy_n(get(aoti_torch_get_strides, tensor) + skipped, rank, view.strides.begin());
+  return view;
 }
 
 using StreamGetter = AOTITorchError (*)(int32_t device, void** stream);
@@ -65,43 +89,35 @@ StreamGetter find_stream_getter() {
 }  // namespace
 
 Tensor view_of(const TorchTensor& tensor, std::string_view name) {
-  const int64_t rank = tensor.dim();
-  if (rank < 1 || rank > Tensor::kMaxRank) {
-    refuse(name, "has rank " + std::to_string(rank) + "; expected rank 1 to " +
-                     std::to_string(Tensor::kMaxRank));
-  }
-  if (!is_strided(tensor)) refuse(name, "is sparse or opaque; expected a strided tensor");
-
-  Tensor view{.dtype = dtype_of(tensor, name),
-              .device = device_of(tensor, name),
-              .rank = static_cast<int32_t>(rank)};
-  view.data = tensor.data_ptr();
-  std::ranges::copy(tensor.sizes(), view.shape.begin());
-  std::ranges::copy(tensor.strides(), view.strides.begin());
-  return view;
+  return tensor ? inner_view_of(tensor, name, 0) : Tensor{};
 }
 
-Tensor view_of(const OptionalTensor& tensor, std::string_view name) {
-  return tensor ? view_of(*tensor, name) : Tensor{};
+Tensor gapless_view_of(TorchTensor& vector, std::string_view name) {
+  const Tensor view = view_of(vector, name);
+  if (view.rank != 1 || view.shape[0] <= 1 || view.strides[0] == 1) return view;
+  vector.reset(get(aoti_torch_clone, vector));
+  return view_of(vector, name);
 }
 
-Tensor gapless_view_of(OptionalTensor& vector, std::string_view name) {
-  if (!vector) return {};
-  const Tensor view = view_of(*vector, name);
-  if (view.rank != 1 || vector->is_contiguous()) return view;
-  vector = torch::stable::contiguous(*vector);
-  return view_of(*vector, name);
+std::vector<Tensor> unstacked_views_of(const TorchTensor& stack, std::string_view name, int most) {
+  const Tensor first = inner_view_of(stack, name, 1);
+  const int64_t count = *get(aoti_torch_get_sizes, stack);
+  if (count > most) refuse(name, " has ", count, " entries; expected at most ", most);
+  const int64_t step = *get(aoti_torch_get_strides, stack) * element_bytes(first.dtype);
+  std::vector<Tensor> views(count, first);
+  if (first.data == nullptr) return views;
+  for (int64_t i = 0; i < count; ++i) views[i].data = static_cast<char*>(first.data) + i * step;
+  return views;
 }
 
 TorchTensor allocate(Tensor& view) {
   const auto* type = std::ranges::find(kTypeCodes, view.dtype, &TypeCode::dtype);
-  const int32_t kind =
-      view.device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const int32_t kind = view.device == kCpu ? kCpuKind : kCudaKind;
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(view.rank, view.shape.data(), view.strides.data(),
-                                                  type->code(), kind, view.device, &handle));
+                                                  type->code, kind, view.device, &handle));
   TorchTensor tensor(handle);
-  view.data = tensor.data_ptr();
+  view.data = get(aoti_torch_get_data_ptr, tensor);
   return tensor;
 }
 

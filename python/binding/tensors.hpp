@@ -1,24 +1,31 @@
 // PyTorch's tensors, allocator and streams, as the C++ API wants them.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
+#include <torch/csrc/stable/c/shim.h>
 
-#include <optional>
+#include <memory>
 #include <string_view>
+#include <vector>
 
 #include "pagewarp/tensor.hpp"
 
 namespace pagewarp::binding {
 
-using TorchTensor = torch::stable::Tensor;
-using OptionalTensor = std::optional<TorchTensor>;
+struct ReleaseTensor {
+  void operator()(AtenTensorHandle handle) const { aoti_torch_delete_tensor_object(handle); }
+};
+
+/// Null for an absent argument. `torch::stable::Tensor` would cost an allocation for each.
+using TorchTensor = std::unique_ptr<AtenTensorOpaque, ReleaseTensor>;
 
 /// Throws `std::invalid_argument`, with `name`, for a tensor that a view cannot describe.
 Tensor view_of(const TorchTensor& tensor, std::string_view name);
-Tensor view_of(const OptionalTensor& tensor, std::string_view name);
 
 /// As `view_of`, after replacing a vector that has gaps by a copy that has none.
-Tensor gapless_view_of(OptionalTensor& vector, std::string_view name);
+Tensor gapless_view_of(TorchTensor& vector, std::string_view name);
+
+/// A view for each index of the first axis, of which there may be at most `most`.
+std::vector<Tensor> unstacked_views_of(const TorchTensor& stack, std::string_view name, int most);
 
 /// Allocates what `view` describes from PyTorch's allocator, and points `view` at it.
 TorchTensor allocate(Tensor& view);

@@ -1,11 +1,10 @@
-"""`pagewarp.attention`. This runs at every call, so the checks and the work are left to C++."""
+"""`pagewarp.attention`."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pagewarp import _autograd, _ops
+from pagewarp._dispatch import attend
 
 
 def attention(
@@ -26,6 +25,10 @@ def attention(
     cache_leftpad: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
     page_table: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    shared_prefix_len: int = 0,
+    batch_invariant: bool = False,
+    plan: Tensor | None = None,
     out: Tensor | None = None,
     return_lse: bool = False,
     sm_margin: int = 0,
@@ -55,6 +58,13 @@ def attention(
         cache_leftpad: [batch] slots to skip before the first key.
         cache_batch_idx: [batch] row of a dense cache, or of `page_table`, to read.
         page_table: [rows, pages per row] page ids. Entries that no query needs are not followed.
+        max_seqlen_q: A hint that no sequence has more queries, or 0. With packed `q` it lets a
+            batch of decoding rows skip a launch. A wrong value costs only time.
+        shared_prefix_len: This many keys at the start of every sequence lie in the same pages,
+            which are then read once for the whole batch.
+        batch_invariant: A sequence gets the same bits whatever else is in the batch, and however
+            it is stored.
+        plan: From `pagewarp.plan`. It saves time, and never changes a result.
         out: Where to write the result. Every row is written.
         return_lse: Also returns each row's log-sum-exp, in float32 and to base e.
         sm_margin: SMs to leave free for other kernels.
@@ -69,29 +79,11 @@ def attention(
         ValueError: The call is refused. The message names the argument, and nothing was written.
         NotImplementedError: From the backward pass, which does not exist yet.
     """
-    try:
-        left, right = window
-    except (TypeError, ValueError):
-        raise ValueError(f"window is {window!r}; expected a pair (left, right)") from None
-
-    arguments = (
-        q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, cache_leftpad,
-        cache_batch_idx, page_table, causal, left, right, chunk, scale, softcap, sm_margin,
-        validate, return_lse,
+    common = (
+        q, k, v, cu_seqlens_q, seqused_k, page_table, plan, scale, causal, max_seqlen_q,
+        shared_prefix_len, batch_invariant,
     )  # fmt: skip
-    if torch.is_grad_enabled() and (
-        q.requires_grad
-        or k.requires_grad
-        or v.requires_grad
-        or (sinks is not None and sinks.requires_grad)
-        or (out is not None and out.requires_grad)
-    ):
-        out, lse = _autograd.forward_only(arguments, out)
-    elif out is None:
-        out, lse = _ops.attention(*arguments)
-    else:
-        lse = _ops.attention_out(*arguments, out)
-        if not torch.compiler.is_compiling():
-            # The dispatcher does not tell autograd, which may have saved the old contents.
-            torch.autograd.graph.increment_version(out)
-    return (out, lse) if return_lse else out
+    return attend(
+        common, out, return_lse, sinks, window, chunk, softcap, sm_margin, cu_seqlens_k, seqused_q,
+        cache_leftpad, cache_batch_idx, validate,
+    )  # fmt: skip

@@ -9,22 +9,30 @@ _SPELLINGS = {
     "chunk": "attention_chunk",
     "scale": "softmax_scale",
     "sinks": "s_aux",
+    "plan": "scheduler_metadata",
 }
 
 
-def unsupported(**arguments: object) -> None:
-    """Refuses the first of `arguments` that was given."""
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported yet; expected None")
+def refuse_unsupported(qv: object, q_descale: object, k_descale: object, v_descale: object) -> None:
+    if qv is None and q_descale is None and k_descale is None and v_descale is None:
+        return
+    given = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    name = next(name for name, value in given.items() if value is not None)
+    raise NotImplementedError(f"{name} is not supported yet; expected None")
 
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """Copies a tensor only if its last axis has gaps. Never for a cache."""
-    return tensor if tensor.stride()[-1:] == (1,) else tensor.contiguous()
+    # The first test is the quicker one.
+    return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def length_hint(length: object) -> int:
+    """0 for None, and for a tensor, which the host would have to wait for."""
+    return length if isinstance(length, int) else 0
 
 
 def respelled(refusal: ValueError, **spellings: str) -> ValueError:
-    """A refusal of `pagewarp.attention`, with the arguments named as the caller knows them."""
+    """A refusal of a native function, with the arguments named as the caller knows them."""
     names = _SPELLINGS | spellings
     return ValueError(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(refusal)))

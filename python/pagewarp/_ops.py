@@ -1,18 +1,72 @@
 """Loads the C++ operators, and tells PyTorch's tracers the shapes of their results."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 torch.ops.load_library(Path(__file__).with_name("libpagewarp_torch.so"))
 
-# Naming the overload here saves resolving it at every call.
-attention = torch.ops.pagewarp.attention.default
-attention_out = torch.ops.pagewarp.attention_out.default
+_LIBRARY = torch.library.Library("pagewarp", "IMPL")
+
+
+def _operator(name: str, results: Callable[..., object] = lambda **_: None) -> Any:
+    """The operator `name`, for which a tracer gets `results` of its arguments by keyword."""
+    operator = getattr(torch.ops.pagewarp, name).default  # Saves resolving it at every call.
+    names = [argument.name for argument in operator._schema.arguments]
+
+    def fake(*values: Any) -> object:
+        given = dict(zip(names, values, strict=True))
+        _check_devices(given)
+        return results(**given)
+
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    return operator
+
+
+def _check_devices(given: dict[str, Any]) -> None:
+    """One meta tensor sends a real call to the fake kernel, which would leave garbage in `out`."""
+    (first_name, first), *others = [
+        (name, tensor)
+        for name, value in given.items()
+        for tensor in (value if isinstance(value, list) else [value])
+        if isinstance(tensor, Tensor)
+    ]
+    for name, tensor in others:
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name} is on {tensor.device}; expected {first.device}, as {first_name}"
+            )
+
+
+def _fake_out(q: Tensor, v: Tensor, **_: object) -> Tensor:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _fake_lse(q: Tensor, return_lse: bool, **_: object) -> Tensor:
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if return_lse else (0,)
+    return q.new_empty(shape, dtype=torch.float32)
+
+
+def _fake_out_and_lse(**given: Any) -> tuple[Tensor, Tensor]:
+    return _fake_out(**given), _fake_lse(**given)
+
+
+common_attention = _operator("common_attention", _fake_out)
+common_attention_out = _operator("common_attention_out")
+attention = _operator("attention", _fake_out_and_lse)
+attention_out = _operator("attention_out", _fake_lse)
+append_and_attend = _operator("append_and_attend", _fake_out_and_lse)
+append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
+append_kv = _operator("append_kv")
+merge_states = _operator("merge_states")
+plan = _operator("plan")
 describe_attention = torch.ops.pagewarp.describe_attention.default
 
 VERSION: str = torch.ops.pagewarp.version()
+PLAN_SIZE: int = torch.ops.pagewarp.plan_size()
 
 
 def why_no_gpu() -> str | None:
@@ -24,35 +78,27 @@ def why_no_gpu() -> str | None:
     return None if torch.ops.pagewarp.built_with_cuda() else "pagewarp was built without CUDA"
 
 
-def arguments(window: tuple[int, int] = (-1, -1), **given: object) -> tuple[object, ...]:
-    """Keywords of `pagewarp.attention` in the operators' order. Too slow for the hot path."""
+def arguments(
+    operator: Any = attention, /, window: tuple[int, int] = (-1, -1), **given: object
+) -> tuple[object, ...]:
+    """Keywords in the order of an operator's schema, with None, False or 0 for those left out."""
     given["window_left"], given["window_right"] = window
-    flags = dict.fromkeys(("causal", "validate", "return_lse"), False)
-    given = flags | {"chunk": 0, "softcap": 0.0, "sm_margin": 0} | given
-    return tuple(given.get(argument.name) for argument in attention._schema.arguments)
+    nothing = {"bool": False, "int": 0, "float": 0.0}
+    return tuple(
+        given.get(argument.name, nothing.get(str(argument.type)))
+        for argument in operator._schema.arguments
+    )
 
 
-def _check_devices(q: Tensor, *others: object) -> None:
-    """One meta tensor sends a real call to the fake kernel, which would leave garbage in `out`."""
-    for argument, value in zip(attention_out._schema.arguments[1:], others, strict=False):
-        if isinstance(value, Tensor) and value.device != q.device:
-            raise ValueError(f"{argument.name} is on {value.device}; expected {q.device}, as q")
+def window_sides(window: tuple[int, int]) -> tuple[int, int]:
+    try:
+        left, right = window
+    except (TypeError, ValueError):
+        raise ValueError(f"window is {window!r}; expected a pair (left, right)") from None
+    return left, right
 
 
-def _fake_lse(q: Tensor, return_lse: object) -> Tensor:
-    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if return_lse else (0,)
-    return q.new_empty(shape, dtype=torch.float32)
-
-
-def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
-    _check_devices(q, k, v, *options)
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), _fake_lse(q, return_lse=options[-1])
-
-
-def _fake_attention_out(q: Tensor, *others: object) -> Tensor:
-    _check_devices(q, *others)
-    return _fake_lse(q, return_lse=others[-2])
-
-
-torch.library.register_fake(attention, _fake_attention)
-torch.library.register_fake(attention_out, _fake_attention_out)
+def mark_written(*tensors: Tensor) -> None:
+    """The dispatcher does not tell autograd, which may have saved the old contents."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)

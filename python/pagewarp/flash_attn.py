@@ -1,10 +1,11 @@
 """FlashAttention-3's functions, with its argument names, order, defaults and returns.
 
-`pagewarp.attention` documents the layouts and the options. Beyond FlashAttention-3, each function
-takes `s_aux` (attention sinks) and `out`.
+`pagewarp.attention` documents the layouts and the options. What goes beyond FlashAttention-3, such
+as `s_aux` (attention sinks) and `out`, is keyword-only.
 
-`num_splits`, `pack_gqa` and the maximum lengths are hints that pagewarp does not need, and its
-results are deterministic whatever `deterministic` says. An option that is not implemented raises
+`num_splits`, `pack_gqa` and the maximum lengths are only hints. In particular `num_splits=1` does
+not keep a request's bits independent of its batch; `batch_invariant=True` does. Results are
+deterministic whatever `deterministic` says. An option that is not implemented raises
 NotImplementedError, and a call that is refused raises ValueError. Both name the argument.
 """
 
@@ -14,11 +15,21 @@ import torch
 from torch import Tensor
 
 from pagewarp._attention import attention as _attention
+from pagewarp._dispatch import attend as _attend
+from pagewarp._flash_arguments import length_hint as _length_hint
+from pagewarp._flash_arguments import refuse_unsupported as _refuse_unsupported
 from pagewarp._flash_arguments import respelled as _respelled
 from pagewarp._flash_arguments import unit_stride as _unit_stride
-from pagewarp._flash_arguments import unsupported as _unsupported
+from pagewarp._merge import merge as _merge
+from pagewarp._plan import plan as _plan
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -42,9 +53,10 @@ def flash_attn_func(
     *,
     s_aux: Tensor | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Attention over a dense batch. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    _unsupported(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
     try:
         return _attention(
             _unit_stride(q),
@@ -56,6 +68,7 @@ def flash_attn_func(
             scale=softmax_scale,
             softcap=softcap,
             sinks=s_aux,
+            batch_invariant=batch_invariant,
             out=out,
             return_lse=return_attn_probs,
             sm_margin=sm_margin,
@@ -92,35 +105,27 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     s_aux: Tensor | None = None,
     out: Tensor | None = None,
+    scheduler_metadata: Tensor | None = None,
+    shared_prefix_len: int = 0,
+    batch_invariant: bool = False,
 ) -> Any:
     """Attention over a packed batch. Returns `out`, or `(out, lse)` with `return_attn_probs`.
 
     With `block_table`, `k` and `v` are a paged cache, and `seqused_k` or `cu_seqlens_k` gives the
     lengths.
     """
-    _unsupported(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
     if block_table is None:
         k, v = _unit_stride(k), _unit_stride(v)
+    common = (
+        _unit_stride(q), k, v, cu_seqlens_q, seqused_k, block_table, scheduler_metadata,
+        softmax_scale, causal, _length_hint(max_seqlen_q), shared_prefix_len, batch_invariant,
+    )  # fmt: skip
     try:
-        return _attention(
-            _unit_stride(q),
-            k,
-            v,
-            causal=causal,
-            window=window_size,
-            chunk=attention_chunk,
-            scale=softmax_scale,
-            softcap=softcap,
-            sinks=s_aux,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            seqused_q=seqused_q,
-            seqused_k=seqused_k,
-            page_table=block_table,
-            out=out,
-            return_lse=return_attn_probs,
-            sm_margin=sm_margin,
-        )
+        return _attend(
+            common, out, return_attn_probs, s_aux, window_size, attention_chunk, softcap, sm_margin,
+            cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q,
+        )  # fmt: skip
     except ValueError as refusal:
         raise _respelled(refusal, page_table="block_table") from None
 
@@ -159,50 +164,133 @@ def flash_attn_with_kvcache(
     *,
     s_aux: Tensor | None = None,
     out: Tensor | None = None,
+    shared_prefix_len: int = 0,
+    batch_invariant: bool = False,
 ) -> Any:
     """Attention over a dense or paged cache, which is read in place.
+
+    `k` and `v` are first written after each sequence's `cache_seqlens` slots, as
+    `pagewarp.append_kv` would. With `rotary_cos` and `rotary_sin`, the new keys and a copy of the
+    queries are rotated, starting from position `rotary_seqlens`, or else `cache_seqlens`. Without
+    `causal`, a window or a chunk, all the queries of a sequence are at that first position.
 
     Returns `out`, or four tensors with `return_softmax_lse`: `out`, `lse`, and two empty ones
     where FlashAttention-3 returns the partial results of its splits.
     """
-    _unsupported(
-        k=k,
-        v=v,
-        qv=qv,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_seqlens=rotary_seqlens,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        scheduler_metadata=scheduler_metadata,
-    )
+    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
     if isinstance(cache_seqlens, int):
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+    new_tokens = None
+    if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
+        rows = [x if x is None else _unit_stride(x) for x in (k, v, rotary_cos, rotary_sin)]
+        new_tokens = *rows, cu_seqlens_k_new, rotary_seqlens, rotary_interleaved
+    common = (
+        _unit_stride(q), k_cache, v_cache, cu_seqlens_q, cache_seqlens, page_table,
+        scheduler_metadata, softmax_scale, causal, _length_hint(max_seqlen_q), shared_prefix_len,
+        batch_invariant,
+    )  # fmt: skip
     try:
-        result = _attention(
-            _unit_stride(q),
-            k_cache,
-            v_cache,
-            causal=causal,
-            window=window_size,
-            chunk=attention_chunk,
-            scale=softmax_scale,
-            softcap=softcap,
-            sinks=s_aux,
-            cu_seqlens_q=cu_seqlens_q,
-            seqused_k=cache_seqlens,
-            cache_leftpad=cache_leftpad,
-            cache_batch_idx=cache_batch_idx,
-            page_table=page_table,
-            out=out,
-            return_lse=return_softmax_lse,
-            sm_margin=sm_margin,
-        )
+        result = _attend(
+            common, out, return_softmax_lse, s_aux, window_size, attention_chunk, softcap,
+            sm_margin, cache_leftpad=cache_leftpad, cache_batch_idx=cache_batch_idx,
+            new_tokens=new_tokens,
+        )  # fmt: skip
     except ValueError as refusal:
-        raise _respelled(refusal, k="k_cache", v="v_cache", seqused_k="cache_seqlens") from None
+        raise _respelled(
+            refusal, k="k_cache", v="v_cache", new_k="k", new_v="v", seqused_k="cache_seqlens"
+        ) from None
     if not return_softmax_lse:
         return result
     out, lse = result
     return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """`pagewarp.plan`, for `scheduler_metadata`. Only lengths, window, chunk and heads matter."""
+    if cache_seqlens.shape != (batch_size,):
+        raise ValueError(
+            f"cache_seqlens has shape {[*cache_seqlens.shape]}; expected [{batch_size}]"
+        )
+    if num_heads_kv < 1 or num_heads_q < 1 or num_heads_q % num_heads_kv:
+        raise ValueError(
+            f"num_heads_q is {num_heads_q}; expected a positive multiple of num_heads_kv, "
+            f"which is {num_heads_kv}"
+        )
+    # Some callers pass cu_seqlens_k_new with no new keys.
+    if max_seqlen_k_new > 0:
+        if cu_seqlens_k_new is not None and cu_seqlens_k_new.shape != (batch_size + 1,):
+            shape = [*cu_seqlens_k_new.shape]
+            raise ValueError(f"cu_seqlens_k_new has shape {shape}; expected [{batch_size + 1}]")
+        new = max_seqlen_k_new if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
+        cache_seqlens = torch.where(cache_seqlens < 0, cache_seqlens, cache_seqlens + new)
+    try:
+        return _plan(
+            cache_seqlens,
+            cu_seqlens_q=cu_seqlens_q,
+            cache_leftpad=cache_leftpad,
+            queries=max_seqlen_q if cu_seqlens_q is None else 1,
+            group_size=num_heads_q // num_heads_kv,
+            window=window_size,
+            chunk=attention_chunk,
+        )
+    except ValueError as refusal:
+        raise _respelled(refusal, seqused_k="cache_seqlens", queries="max_seqlen_q") from None
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`pagewarp.merge_states` with the tokens before the heads in each LSE.
+
+    Takes [splits, batch, tokens, heads, dim] and [splits, batch, tokens, heads], and returns
+    `(out, lse)` in those shapes without the splits.
+    """
+    if out_partial.dim() != 5:
+        axes = "[splits, batch, tokens, heads, dim]"
+        raise ValueError(f"out_partial has rank {out_partial.dim()}; expected rank 5: {axes}")
+    if lse_partial.shape != out_partial.shape[:-1]:
+        shape, expected = [*lse_partial.shape], [*out_partial.shape[:-1]]
+        raise ValueError(f"lse_partial has shape {shape}; expected {expected}")
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise ValueError(f"out has dtype {out.dtype}; expected out_dtype, which is {out_dtype}")
+
+    lses, width = lse_partial.transpose(2, 3), out_partial.shape[-1]
+    try:
+        if width % 8 == 0:
+            out, lse = _merge(out_partial, lses, out, out_dtype)
+        else:  # The kernel moves eight columns at a time.
+            if out is not None and out.shape != out_partial.shape[1:]:
+                shape, expected = [*out.shape], [*out_partial.shape[1:]]
+                raise ValueError(f"out has shape {shape}; expected {expected}")
+            padded = torch.nn.functional.pad(out_partial, (0, -width % 8))
+            wide, lse = _merge(padded, lses, None, out_dtype if out is None else out.dtype)
+            out = wide[..., :width] if out is None else out.copy_(wide[..., :width])
+    except ValueError as refusal:
+        raise _respelled(refusal, outs="out_partial", lses="lse_partial") from None
+    return out, lse.transpose(1, 2)

@@ -1,10 +1,17 @@
 target_sources(pagewarp_core PRIVATE
+  append.cpp
+  append_and_attend.cpp
+  append_contents.cpp
+  append_problem.cpp
   argument.cpp
   attention.cpp
   attention_contents.cpp
   attention_problem.cpp
   build_info.cpp
   c_abi.cpp
+  merge.cpp
+  strip_tensor.cpp
+  plan.cpp
   tensor.cpp)
 if(NOT PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE no_cuda.cpp)

@@ -1,7 +1,9 @@
 #include "api/argument.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
+#include <string_view>
 
 #include "api/refuse.hpp"
 
@@ -45,6 +47,8 @@ const char* dtype_name(DType dtype) {
       return "bfloat16";
     case DType::int32:
       return "int32";
+    case DType::int64:
+      return "int64";
   }
   return nullptr;
 }
@@ -68,6 +72,15 @@ void Argument::require_shape(std::initializer_list<int64_t> expected, const char
   if (!std::ranges::equal(shape(), expected)) {
     refuse(name_, " has shape ", list_text(shape()), "; expected ", list_text(expected), ": ",
            axes);
+  }
+}
+
+void Argument::require_shape_but_width(const Argument& model, int64_t width,
+                                       const char* axes) const {
+  if (model.rank() == 3) {
+    require_shape({model.size(0), model.size(1), width}, axes);
+  } else {
+    require_shape({model.size(0), model.size(1), model.size(2), width}, axes);
   }
 }
 
@@ -185,6 +198,12 @@ void require_workspace(const Workspace& workspace, size_t bytes) {
     refuse("workspace starts at address ", workspace.data, "; expected data aligned to ",
            kVectorBytes, " bytes");
   }
+}
+
+bool validates(Device device, bool asked) {
+  if (device == kCpu || asked) return true;
+  const char* value = std::getenv("PAGEWARP_VALIDATE");
+  return value != nullptr && std::string_view(value) == "1";
 }
 
 }  // namespace pagewarp

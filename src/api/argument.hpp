@@ -18,6 +18,7 @@ inline constexpr int kVectorBytes = 16;
 const char* dtype_name(DType dtype);
 
 constexpr int element_bytes(DType dtype) {
+  if (dtype == DType::int64) return 8;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
 }
 
@@ -52,6 +53,9 @@ class Argument {
   void require_rank(int expected, const char* axes) const;
   void require_shape(std::initializer_list<int64_t> expected, const char* axes) const;
 
+  /// The shape of `model`, which has rank 3 or 4, except on the last axis.
+  void require_shape_but_width(const Argument& model, int64_t width, const char* axes) const;
+
   /// Returns the axis's size, which counts `things`, if it lies from `least` to `most`.
   int require_size(int axis, const char* things, int least, int most) const;
 
@@ -80,5 +84,9 @@ class Argument {
 };
 
 void require_workspace(const Workspace& workspace, size_t bytes);
+
+/// Whether a call on `device` checks what its index arrays hold. The environment is read every
+/// time, so that a running program can switch validation on around a suspect step.
+bool validates(Device device, bool asked);
 
 }  // namespace pagewarp

@@ -1,9 +1,6 @@
 // The C++ entry points: check the call, then hand it to the back end of its device.
 #include "pagewarp/attention.hpp"
 
-#include <cstdlib>
-#include <string_view>
-
 #include "api/argument.hpp"
 #include "api/attention_contents.hpp"
 #include "api/attention_problem.hpp"
@@ -14,12 +11,6 @@ namespace pagewarp {
 namespace {
 
 bool has_rows(const Problem& problem) { return problem.q.pages > 0 && problem.q.page_size > 0; }
-
-/// Read on every call, so that a running program can switch it on around a suspect step.
-bool environment_asks_to_validate() {
-  const char* value = std::getenv("PAGEWARP_VALIDATE");
-  return value != nullptr && std::string_view(value) == "1";
-}
 
 gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr) {
   return {.device = args.q.device,
@@ -47,7 +38,7 @@ void attention(const AttentionArgs& args, Workspace workspace, void* stream) {
 
   require_workspace(workspace, gpu::forward_workspace_bytes(problem));
   const gpu::Launch launch = launch_of(args, workspace, stream);
-  if (args.validate || environment_asks_to_validate()) validate_device_contents(problem, launch);
+  if (validates(args.q.device, args.validate)) validate_device_contents(problem, launch);
   gpu::forward(problem, launch);
 }
 

@@ -1,8 +1,10 @@
 #include "api/attention_contents.hpp"
 
+#include <optional>
 #include <vector>
 
 #include "api/refuse.hpp"
+#include "plan/schedule.hpp"
 #include "plan/sequence.hpp"
 
 namespace pagewarp {
@@ -58,7 +60,7 @@ void validate_extents(const SequenceExtents& extents, int batch, const ExtentNam
 }
 
 void validate_pages(const Problem& problem, const Sequence& sequence) {
-  const Range live = sequence.live_keys(problem.mask);
+  const Range live = sequence.live_keys(problem);
   const PageTable& table = problem.page_table;
   const int first = table.page_size.quotient(sequence.key_offset + live.begin);
   const int last = table.page_size.quotient(sequence.key_offset + live.end - 1);
@@ -67,6 +69,27 @@ void validate_pages(const Problem& problem, const Sequence& sequence) {
     if (!problem.k.holds(page)) {
       refuse("page_table[", sequence.cache_row, ", ", column, "] is ", page, "; expected 0 to ",
              problem.k.pages - 1, ", a page of k");
+    }
+  }
+}
+
+/// The page in which the prefix ends may be a copy of a sequence's own, so it is not compared.
+void validate_prefix(const Problem& problem) {
+  const Problem sharing = with_usable_prefix(problem, /*block_keys=*/1);
+  const PageTable& table = problem.page_table;
+  const int columns = table.page_size.quotient(sharing.prefix.keys);
+  std::optional<int> first_row;
+  for (int i = 0; columns > 0 && i < problem.batch; ++i) {
+    const Sequence sequence = read_sequence(sharing, i);
+    if (!sequence.follows_prefix(sharing)) continue;
+    if (!first_row) first_row = sequence.cache_row;
+    const int32_t* expected = table.entry(*first_row, 0);
+    const int32_t* pages = table.entry(sequence.cache_row, 0);
+    for (int column = 0; column < columns; ++column) {
+      if (pages[column] == expected[column]) continue;
+      refuse("page_table[", sequence.cache_row, ", ", column, "] is ", pages[column], "; expected ",
+             expected[column], ", as row ", *first_row, " has, since shared_prefix_len is ",
+             problem.prefix.promised);
     }
   }
 }
@@ -125,6 +148,7 @@ void validate_contents(const Problem& problem) {
     }
     if (paged) validate_pages(problem, read_sequence(problem, i));
   }
+  validate_prefix(problem);
 }
 
 void validate_device_contents(const Problem& problem, const gpu::Launch& launch) {

@@ -7,7 +7,8 @@
 
 namespace pagewarp {
 
-/// Refuses the first bad offset, length, left pad, cache row or page id. The arrays are the host's.
+/// Refuses the first bad offset, length, left pad, cache row or page id, and a shared prefix that
+/// is not shared. The arrays are the host's.
 void validate_contents(const Problem& problem);
 
 /// The same for arrays on a GPU. Waits for the stream.

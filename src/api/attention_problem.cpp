@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "api/argument.hpp"
 #include "api/refuse.hpp"
 
 namespace pagewarp {
@@ -60,31 +59,10 @@ PagedTensor as_paged(const Argument& tensor, const Layout& layout) {
           .head_stride = tensor.byte_stride(-2)};
 }
 
-void require_shape_but_width(const Argument& tensor, const Argument& model, int64_t width,
-                             const char* axes) {
-  if (model.rank() == 3) {
-    tensor.require_shape({model.size(0), model.size(1), width}, axes);
-  } else {
-    tensor.require_shape({model.size(0), model.size(1), model.size(2), width}, axes);
-  }
-}
-
 int window_side(const char* name, int64_t keys) {
   if (keys < -1) refuse(name, " is ", keys, "; expected 0 or more, or -1 for unbounded");
   return keys == -1 ? Mask::kUnbounded
                     : static_cast<int>(std::min<int64_t>(keys, Mask::kUnbounded));
-}
-
-Mask make_mask(const AttentionArgs& args) {
-  Mask mask{.left = window_side("window.left", args.window.left),
-            .right = window_side("window.right", args.window.right)};
-  if (args.causal) mask.right = 0;
-  if (args.chunk < 0) refuse("chunk is ", args.chunk, "; expected a positive size, or 0 for none");
-  if (args.chunk > 0) {
-    mask.chunk = Divisor(static_cast<int>(std::min<int64_t>(args.chunk, Mask::kUnbounded)));
-    mask.chunked = true;
-  }
-  return mask;
 }
 
 /// Fills a Problem in steps, each of which checks its arguments against what is already there.
@@ -100,6 +78,8 @@ class ProblemBuilder {
     if (args_.lse) read_lse();
     if (args_.sinks) read_sinks();
     read_scalars();
+    if (args_.shared_prefix_len != 0) read_shared_prefix();
+    read_scheduling();
     return problem_;
   }
 
@@ -118,12 +98,7 @@ class ProblemBuilder {
     tensor.require_device_of(q_);
   }
 
-  const int32_t* indices(const Argument& tensor) const {
-    tensor.require_dtype({DType::int32});
-    tensor.require_device_of(q_);
-    tensor.require_contiguous_rows();
-    return tensor.data<const int32_t>();
-  }
+  const int32_t* indices(const Argument& tensor) const { return index_data(tensor, q_); }
 
   const int32_t* per_sequence(const Argument& vector) const {
     if (!vector) return nullptr;
@@ -174,7 +149,7 @@ class ProblemBuilder {
 
     const Argument v("v", args_.v);
     v.require_rank(layout.rank, layout.axes);
-    require_shape_but_width(v, k, v.size(-1), "that of k, with any head dimension");
+    v.require_shape_but_width(k, v.size(-1), "that of k, with any head dimension");
     require_like_q(v);
     problem_.v = as_paged(v, layout);
   }
@@ -227,7 +202,7 @@ class ProblemBuilder {
 
   void read_out() {
     const Argument out("out", args_.out);
-    require_shape_but_width(out, q_, problem_.v.width, "that of q, with the head dimension of v");
+    out.require_shape_but_width(q_, problem_.v.width, "that of q, with the head dimension of v");
     require_like_q(out);
     problem_.out = as_paged(out, query_layout());
     out.require_no_overlap();
@@ -266,7 +241,8 @@ class ProblemBuilder {
   }
 
   void read_scalars() {
-    problem_.mask = make_mask(args_);
+    problem_.mask = make_mask(args_.window, args_.chunk);
+    if (args_.causal) problem_.mask.right = 0;
     problem_.scale = args_.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.q.width)));
     if (!std::isfinite(problem_.scale)) {
       refuse("scale is ", problem_.scale, "; expected a finite number");
@@ -278,12 +254,59 @@ class ProblemBuilder {
     if (args_.sm_margin < 0) refuse("sm_margin is ", args_.sm_margin, "; expected 0 or more");
   }
 
+  void read_shared_prefix() {
+    const int64_t keys = args_.shared_prefix_len;
+    if (keys < 0) refuse("shared_prefix_len is ", keys, "; expected 0 or more");
+    if (!args_.page_table) {
+      refuse("shared_prefix_len is ", keys, " with no page_table; expected 0, or paged keys");
+    }
+    if (keys > problem_.keys.capacity) {
+      refuse("shared_prefix_len is ", keys, "; expected at most ", problem_.keys.capacity,
+             ", a sequence's slots in page_table");
+    }
+    problem_.prefix.promised = static_cast<int>(keys);
+  }
+
+  void read_scheduling() {
+    if (args_.max_seqlen_q < 0) {
+      refuse("max_seqlen_q is ", args_.max_seqlen_q, "; expected a length, or 0 for unknown");
+    }
+    problem_.max_queries = static_cast<int>(std::min<int64_t>(args_.max_seqlen_q, kMaxTokens));
+    problem_.batch_invariant = args_.batch_invariant;
+    if (args_.plan) problem_.start_hints = plan_data(args_.plan, q_);
+  }
+
   const AttentionArgs& args_;
   Argument q_;
   Problem problem_;
 };
 
 }  // namespace
+
+Mask make_mask(Window window, int64_t chunk) {
+  Mask mask{.left = window_side("window.left", window.left),
+            .right = window_side("window.right", window.right)};
+  if (chunk < 0) refuse("chunk is ", chunk, "; expected a positive size, or 0 for none");
+  if (chunk > 0) {
+    mask.chunk = Divisor(static_cast<int>(std::min<int64_t>(chunk, Mask::kUnbounded)));
+    mask.chunked = true;
+  }
+  return mask;
+}
+
+int32_t* index_data(const Argument& tensor, const Argument& model) {
+  tensor.require_dtype({DType::int32});
+  tensor.require_device_of(model);
+  tensor.require_contiguous_rows();
+  return tensor.data<int32_t>();
+}
+
+int32_t* plan_data(const Tensor& plan, const Argument& model) {
+  static_assert(kPlanSize == kStartHints);
+  const Argument hints("plan", plan);
+  hints.require_shape({kPlanSize}, "[kPlanSize]");
+  return index_data(hints, model);
+}
 
 Problem make_problem(const AttentionArgs& args, Output output) {
   return ProblemBuilder(args).build(output);

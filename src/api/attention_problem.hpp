@@ -1,6 +1,9 @@
 // From the caller's arguments to a Problem, through every check that needs no tensor's contents.
 #pragma once
 
+#include <cstdint>
+
+#include "api/argument.hpp"
 #include "pagewarp/attention.hpp"
 #include "plan/problem.hpp"
 
@@ -10,5 +13,13 @@ namespace pagewarp {
 enum class Output { required, optional };
 
 Problem make_problem(const AttentionArgs& args, Output output);
+
+Mask make_mask(Window window, int64_t chunk);
+
+/// The entries of an int32 tensor, of a shape already checked, on the device of `model`.
+int32_t* index_data(const Argument& tensor, const Argument& model);
+
+/// The same for a plan, with its shape.
+int32_t* plan_data(const Tensor& plan, const Argument& model);
 
 }  // namespace pagewarp

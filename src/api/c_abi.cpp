@@ -3,14 +3,18 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <initializer_list>
 #include <new>
 #include <span>
 #include <stdexcept>
 #include <string_view>
+#include <vector>
 
 #include "api/refuse.hpp"
+#include "pagewarp/append.hpp"
 #include "pagewarp/attention.hpp"
 #include "pagewarp/build_info.hpp"
+#include "pagewarp/merge.hpp"
 #include "pagewarp/pagewarp.h"
 
 namespace pagewarp {
@@ -21,10 +25,8 @@ static_assert(DType{PAGEWARP_FLOAT32} == DType::float32);
 static_assert(DType{PAGEWARP_FLOAT16} == DType::float16);
 static_assert(DType{PAGEWARP_BFLOAT16} == DType::bfloat16);
 static_assert(DType{PAGEWARP_INT32} == DType::int32);
-
-constexpr size_t kFirstReleaseBytes = offsetof(pagewarp_attention_args, validate) + sizeof(int32_t);
-// A member added in what was padding would be read from an older caller's garbage.
-static_assert(kFirstReleaseBytes % alignof(pagewarp_attention_args) == 0);
+static_assert(DType{PAGEWARP_INT64} == DType::int64);
+static_assert(PAGEWARP_PLAN_SIZE == kPlanSize && PAGEWARP_MAX_MERGE_PARTS == kMaxMergeParts);
 
 // Fixed in size, so that reporting a failure cannot itself fail.
 thread_local std::array<char, 512> last_error{};
@@ -63,15 +65,23 @@ Tensor from_c(const pagewarp_tensor& tensor) {
           .strides = std::to_array(tensor.strides)};
 }
 
-AttentionArgs from_c(const pagewarp_attention_args* given) {
-  if (given == nullptr) refuse("args is null; expected a pagewarp_attention_args");
-  pagewarp_attention_args args = pagewarp_attention_defaults();
-  if (given->size < kFirstReleaseBytes || given->size > sizeof args) {
-    refuse("args->size is ", given->size, "; expected ", kFirstReleaseBytes, " to ", sizeof args,
-           ", as pagewarp_attention_defaults() sets it in the headers of release ", version(),
-           " or earlier");
+/// The caller's struct, with `defaults` for the members that are newer than its headers.
+/// `earlier_sizes` are those that the struct has had, and `name` is as in "pagewarp_<name>_args".
+template <class Args>
+Args completed(const Args* given, Args defaults, const char* name,
+               std::initializer_list<size_t> earlier_sizes = {}) {
+  if (given == nullptr) refuse("args is null; expected a pagewarp_", name, "_args");
+  if (given->size != sizeof defaults && std::ranges::count(earlier_sizes, given->size) == 0) {
+    refuse("args->size is ", given->size, "; expected ", sizeof defaults, ", or what pagewarp_",
+           name, "_defaults() sets in the headers of a release before ", version());
   }
-  std::memcpy(&args, given, given->size);
+  std::memcpy(&defaults, given, given->size);
+  return defaults;
+}
+
+AttentionArgs from_c(const pagewarp_attention_args* given) {
+  const auto args = completed(given, pagewarp_attention_defaults(), "attention",
+                              {offsetof(pagewarp_attention_args, plan)});
   return {.q = from_c(args.q),
           .k = from_c(args.k),
           .v = from_c(args.v),
@@ -91,7 +101,53 @@ AttentionArgs from_c(const pagewarp_attention_args* given) {
           .softcap = args.softcap,
           .sinks = from_c(args.sinks),
           .sm_margin = args.sm_margin,
+          .validate = args.validate != 0,
+          .max_seqlen_q = args.max_seqlen_q,
+          .shared_prefix_len = args.shared_prefix_len,
+          .batch_invariant = args.batch_invariant != 0,
+          .plan = from_c(args.plan)};
+}
+
+PlanArgs from_c(const pagewarp_plan_args* given) {
+  const auto args = completed(given, pagewarp_plan_defaults(), "plan");
+  return {.plan = from_c(args.plan),
+          .seqused_k = from_c(args.seqused_k),
+          .cu_seqlens_q = from_c(args.cu_seqlens_q),
+          .cache_leftpad = from_c(args.cache_leftpad),
+          .queries = args.queries,
+          .group_size = args.group_size,
+          .window = {.left = args.window_left, .right = args.window_right},
+          .chunk = args.chunk};
+}
+
+AppendArgs from_c(const pagewarp_append_args* given) {
+  const auto args = completed(given, pagewarp_append_defaults(), "append");
+  return {.k = from_c(args.k),
+          .v = from_c(args.v),
+          .k_cache = from_c(args.k_cache),
+          .v_cache = from_c(args.v_cache),
+          .slot_mapping = from_c(args.slot_mapping),
+          .cache_seqlens = from_c(args.cache_seqlens),
+          .cu_seqlens = from_c(args.cu_seqlens),
+          .page_table = from_c(args.page_table),
+          .cache_batch_idx = from_c(args.cache_batch_idx),
+          .rotary_cos = from_c(args.rotary_cos),
+          .rotary_sin = from_c(args.rotary_sin),
+          .rotary_positions = from_c(args.rotary_positions),
+          .rotary_interleaved = args.rotary_interleaved != 0,
           .validate = args.validate != 0};
+}
+
+std::vector<AttentionState> parts_of(const pagewarp_merge_args& args) {
+  if (args.part_count == 0 || args.part_count > kMaxMergeParts) {
+    refuse("part_count is ", args.part_count, "; expected 1 to ", kMaxMergeParts);
+  }
+  if (args.parts == nullptr) refuse("parts is null; expected ", args.part_count, " states");
+  std::vector<AttentionState> parts;
+  for (const pagewarp_attention_state& part : std::span(args.parts, args.part_count)) {
+    parts.push_back({.out = from_c(part.out), .lse = from_c(part.lse)});
+  }
+  return parts;
 }
 
 }  // namespace
@@ -119,6 +175,22 @@ pagewarp_status pagewarp_describe_attention(const pagewarp_attention_args* args,
     if (text == nullptr) refuse("text is null; expected a buffer");
     if (text_bytes == 0) refuse("text_bytes is 0; expected at least 1");
     copy_truncated(describe_attention(from_c(args)), {text, text_bytes});
+  });
+}
+
+pagewarp_status pagewarp_plan(const pagewarp_plan_args* args, void* stream) {
+  return status_of([&] { plan(from_c(args), stream); });
+}
+
+pagewarp_status pagewarp_append_kv(const pagewarp_append_args* args, void* stream) {
+  return status_of([&] { append_kv(from_c(args), stream); });
+}
+
+pagewarp_status pagewarp_merge_states(const pagewarp_merge_args* args, void* stream) {
+  return status_of([&] {
+    const auto merge = completed(args, pagewarp_merge_defaults(), "merge");
+    merge_states({.parts = parts_of(merge), .out = from_c(merge.out), .lse = from_c(merge.lse)},
+                 stream);
   });
 }
 

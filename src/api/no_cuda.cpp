@@ -1,29 +1,43 @@
 // The GPU back end of a build without the CUDA toolkit: it refuses every call.
 #include "api/refuse.hpp"
+#include "attention/cache/launch.hpp"
 #include "attention/forward.hpp"
 
 namespace pagewarp::gpu {
 namespace {
 
-[[noreturn]] void refuse_cuda_tensor() {
-  refuse(
-      "q is on a CUDA device, but pagewarp was built without CUDA; expected a CPU tensor, or a "
-      "build with the CUDA toolkit 13.0 or later");
+[[noreturn]] void refuse_cuda_tensor(const char* name) {
+  refuse(name,
+         " is on a CUDA device, but pagewarp was built without CUDA; expected a CPU tensor, or a "
+         "build with the CUDA toolkit 13.0 or later");
 }
 
 }  // namespace
 
-size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor(); }
+size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor("q"); }
 
-void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor(); }
+void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor("q"); }
 
 std::string describe_forward(const Problem& /*problem*/, const Launch& /*launch*/) {
-  refuse_cuda_tensor();
+  refuse_cuda_tensor("q");
 }
 
 void copy_to_host(void* /*host*/, const void* /*source*/, size_t /*row_bytes*/, size_t /*rows*/,
                   size_t /*stride_bytes*/, const Launch& /*launch*/) {
-  refuse_cuda_tensor();
+  refuse_cuda_tensor("an index tensor");
+}
+
+void find_start_hints(const Problem& /*problem*/, int32_t* /*hints*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("seqused_k");
+}
+
+void append(const AppendProblem& /*problem*/, Device /*device*/, void* /*stream*/) {
+  refuse_cuda_tensor("k");
+}
+
+void merge(const MergeProblem& /*problem*/, std::span<const MergeOperand> /*parts*/,
+           Device /*device*/, void* /*stream*/) {
+  refuse_cuda_tensor("out");
 }
 
 }  // namespace pagewarp::gpu

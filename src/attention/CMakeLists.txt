@@ -1,7 +1,8 @@
 target_sources(pagewarp_core PRIVATE
-  prefill/bfloat16.cu
-  prefill/float16.cu
-  prefill/choice.cpp
+  cache/kernels.cu
+  forward/bfloat16.cu
+  forward/float16.cu
+  forward/choice.cpp
   forward.cpp
-  ../plan/planner.cu
+  merge.cu
   ../runtime/cuda.cpp)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "pagewarp/tensor.hpp"
@@ -15,6 +16,9 @@ struct Launch {
   void* workspace;
   int sm_margin;
 };
+
+/// Enqueues the kernel that writes `kStartHints` hints. The problem needs only its lengths and mask.
+void find_start_hints(const Problem& problem, int32_t* hints, const Launch& launch);
 
 size_t forward_workspace_bytes(const Problem& problem);
 

@@ -1,4 +1,4 @@
-// Normalises finished rows and writes them, with their LSE, straight from the registers.
+// Where an item's sums go, straight from the registers: to `out` and the LSE, or to states.
 //
 // No shared memory is used, so the next tile's loads never wait for this tile's stores, and the
 // rows may end anywhere: TMA could clip a store to the tensor but not to the sequence.
@@ -6,7 +6,6 @@
 
 #include <cmath>
 #include <cstdint>
-#include <numbers>
 
 #include "attention/softmax.cuh"
 #include "pagewarp/device/fragment.cuh"
@@ -14,36 +13,56 @@
 
 namespace pagewarp::gpu {
 
-struct RowResult {
-  float factor;  ///< What normalises the row's sums; 0 for a row that comes out as zeros.
-  float lse;
-};
+// In all of these, `first_row` is the warpgroup's first row within the item's tile.
 
-PAGEWARP_DEVICE float natural_exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
-PAGEWARP_DEVICE float natural_log(float x) { return ptx::log2(x) * std::numbers::ln2_v<float>; }
-
-template <class T>
-PAGEWARP_DEVICE RowResult finish_row(const Problem& problem, RowTotal total, int head) {
-  const bool empty = total.sum == 0;
-  float lse = total.reference + natural_log(total.sum);
-  if (problem.sinks != nullptr) {
-    const float sink = problem.sinks_dtype == DType::float32
-                           ? static_cast<const float*>(problem.sinks)[head]
-                           : static_cast<float>(static_cast<const T*>(problem.sinks)[head]);
-    total.sum += natural_exp(sink - total.reference);
-    const float both = fmaxf(lse, sink) + natural_log(1 + natural_exp(-fabsf(lse - sink)));
-    lse = empty ? sink : both;
+/// Puts the states of the item's earlier keys in front of its own sums.
+template <int kWidth>
+PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& states,
+                                       const WorkItem& item, int first_row,
+                                       Accumulator<kWidth>& output, PerRow<RowTotal>& totals) {
+  PAGEWARP_UNROLL
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const int row = first_row + fragment_row(r);
+    // Rows not in use, and columns past the width, fold whatever is there: they are never stored.
+    const int state = row < item.used_rows(problem) ? item.prior_state + row : 0;
+    const auto* own = reinterpret_cast<const float2*>(states.sums(state)) + fresh_lane_index() % kQuadThreads;
+    const float2 total = *states.total(state);
+    const Fold fold({total.x, total.y}, totals.of[r]);
+    totals.of[r] = fold.total();
+    PAGEWARP_UNROLL
+    for (int c = 0; c < output.kColumnsPerThread; c += 2) {
+      const float2 prior = own[2 * c];
+      output(r, c) = fold(prior.x, output(r, c));
+      output(r, c + 1) = fold(prior.y, output(r, c + 1));
+    }
   }
-  return {empty ? 0 : ptx::reciprocal(total.sum), lse};
 }
 
-/// `first_row` is the warpgroup's first row within the item's tile.
+/// All four lanes of a row store its total, so that a thread only ever reads back its own stores.
+template <int kWidth>
+PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states, const WorkItem& item,
+                                  int first_row, const Accumulator<kWidth>& output,
+                                  const PerRow<RowTotal>& totals) {
+  PAGEWARP_UNROLL
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const int row = first_row + fragment_row(r);
+    const bool used = row < item.used_rows(problem);
+    const int state = item.result_state + row;
+    auto* own = reinterpret_cast<float2*>(states.sums(state) + fresh_lane_index() % kQuadThreads * 2);
+    ptx::store_if(used, states.total(state), {totals.of[r].reference, totals.of[r].sum});
+    PAGEWARP_UNROLL
+    for (int c = 0; c < output.kColumnsPerThread; c += 2) {
+      ptx::store_if(used && c * kQuadThreads < states.width, own + 2 * c, {output(r, c), output(r, c + 1)});
+    }
+  }
+}
+
 template <class T, int kWidth>
 PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, int first_row,
                                 const Accumulator<kWidth>& output, const PerRow<RowTotal>& totals) {
   constexpr int kRunWidth = sizeof(uint4) / sizeof(T);
   static_assert(kWidth % (kQuadThreads * kRunWidth) == 0);
-  const int quad_lane = lane_index() % kQuadThreads;
+  const int quad_lane = fresh_lane_index() % kQuadThreads;
 
   float factors[kRowsPerThread];
   uint4* runs[kRowsPerThread];  // This lane writes every fourth run of its rows.
@@ -52,7 +71,7 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
   for (int r = 0; r < kRowsPerThread; ++r) {
     const int row = first_row + fragment_row(r);
     const QueryRow place = item.locate(problem, row);
-    const RowTotal total = row < item.used_rows(problem) ? totals.of[r] : RowTotal{-INFINITY, 0};
+    const RowTotal total = row < item.used_rows(problem) ? totals.of[r] : RowTotal::of_no_keys();
     const RowResult result = finish_row<T>(problem, total, place.head);
     const bool reserved = row < item.reserved_rows(problem);
     if (problem.lse.data != nullptr) {
@@ -81,6 +100,15 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
                     uint4{words[0], words[1], words[2], words[3]});
       ptx::store_if(inside && factors[r] == 0, runs[r] + run, uint4{});
     }
+  }
+}
+
+template <class T, int kWidth>
+PAGEWARP_DEVICE void write_output(const Problem& problem, const States& states, const WorkItem& item, int first_row, const Accumulator<kWidth>& output, const PerRow<RowTotal>& totals) {
+  if (item.result_state != kNoState) {
+    write_states(problem, states, item, first_row, output, totals);
+  } else {
+    write_rows<T>(problem, item, first_row, output, totals);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "attention/logits.hpp"
+#include "attention/row_state.cuh"
 #include "pagewarp/device/fragment.cuh"
 
 namespace pagewarp::gpu {
@@ -34,12 +35,6 @@ PAGEWARP_DEVICE PerRow<float> own_peaks(const Accumulator<kKeys>& scores) {
   }
   return peaks;
 }
-
-/// A row's sum of exp(logit), as `sum * exp(reference)`. The sum is 0 if the row saw no key.
-struct RowTotal {
-  float reference;
-  float sum;
-};
 
 /// What the output has to be multiplied by after references moved.
 struct Rescale {
@@ -98,8 +93,8 @@ class Softmax {
   }
 
   PAGEWARP_DEVICE PerRow<RowTotal> totals() const {
-    return {{{reference_[0] * map_.outer, quad_sum(sum_[0])},
-             {reference_[1] * map_.outer, quad_sum(sum_[1])}}};
+    return {{{__fmul_rn(reference_[0], map_.outer), quad_sum(sum_[0])},
+             {__fmul_rn(reference_[1], map_.outer), quad_sum(sum_[1])}}};
   }
 
  private:

@@ -1,4 +1,9 @@
-target_sources(pagewarp_core PRIVATE forward.cpp instruction_set.cpp)
+target_sources(pagewarp_core PRIVATE
+  cache.cpp
+  forward.cpp
+  instruction_set.cpp
+  plan.cpp
+  row_state.cpp)
 
 # Neither of the first two flags reorders a sum or drops NaN and infinity: one fuses multiply-adds,
 # and the other lets loops that select between floats be vectorised. The ABI warning is about wide

@@ -9,6 +9,8 @@
 #include <array>
 
 #include "cpu/elements.hpp"
+#include "cpu/output.hpp"
+#include "cpu/row_state.hpp"
 #include "cpu/simd.hpp"
 #include "cpu/softmax.hpp"
 #include "cpu/tile_product.hpp"
@@ -37,8 +39,8 @@ struct alignas(64) TileStorage {
 template <class Machine>
 class AttentionTile {
  public:
-  AttentionTile(const Problem& problem, TileStorage& storage)
-      : problem_(problem), storage_(storage) {}
+  AttentionTile(const Problem& problem, const States& states, TileStorage& storage)
+      : problem_(problem), states_(states), storage_(storage) {}
 
   void run(const WorkItem& item) {
     item_ = item;
@@ -72,24 +74,17 @@ class AttentionTile {
     }
   }
 
-  float sink(int head) const {
-    if (problem_.sinks == nullptr) return kMinusInfinity;
-    return read_element(problem_.sinks, problem_.sinks_dtype, head);
-  }
-
   void start_rows() {
     const int width = problem_.q.width;
     const Tile tile = queries();
     // The lanes past the last row are computed and dropped. Zeros keep them off any slow path.
     std::fill(tile.row(0), tile.row(width), 0.F);
-    for (int row = rows_; row < padded_rows(); ++row) softmax_.start(row, kMinusInfinity);
+    softmax_.start(padded_rows());
 
     float* query = storage_.block.data();
     for (int row = 0; row < rows_; ++row) {
-      const auto [slot, head] = item_.locate(problem_, row);
-      read_row(query, problem_.q.row(slot, head), problem_.dtype, width);
+      read_row(query, item_.query(problem_, row), problem_.dtype, width);
       for (int column = 0; column < width; ++column) tile.row(column)[row] = query[column];
-      softmax_.start(row, sink(head));
     }
     std::fill(output().row(0), output().row(rows_), 0.F);
   }
@@ -149,28 +144,18 @@ class AttentionTile {
   }
 
   void store() const {
-    const int width = problem_.v.width;
     const int reserved = lesser(item_.reserved_rows(problem_), kTileRows);
     for (int row = 0; row < reserved; ++row) {
-      const auto [slot, head] = item_.locate(problem_, row);
-      // An empty row's sums are not used: its weights are 0, but a neighbour's value may be NaN.
-      const bool empty = item_.visible(problem_, row).empty() || softmax_.sum(row) == 0;
-      float* values = output().row(row);
-      if (empty) {
-        std::fill_n(values, width, 0.F);
-      } else {
-        for (int column = 0; column < width; column += kLanes) {
-          V::store(values + column, V::load(values + column) / softmax_.sum(row));
-        }
+      RowState state{output().row(row), row < rows_ ? softmax_.total(row) : RowTotal{}};
+      if (row < rows_ && item_.prior_state != kNoState) {
+        state = fold(states_.load(item_.prior_state + row), state, problem_.v.width);
       }
-      write_row(problem_.out.row(slot, head), values, problem_.dtype, width);
-      if (problem_.lse.data != nullptr) {
-        problem_.lse.at(slot, head) = empty ? sink(head) : softmax_.log_sum_exp(row);
-      }
+      deliver_row(problem_, states_, item_, row, state);
     }
   }
 
   const Problem& problem_;
+  const States& states_;
   TileStorage& storage_;
   OnlineSoftmax<kLanes, kTileRows> softmax_;
   WorkItem item_{};

@@ -1,4 +1,4 @@
-// Threads draw tickets from one counter, as a GPU's thread blocks do.
+// Threads take the teams' shares of the line and then tickets from one counter, and merge last.
 #include "cpu/forward.hpp"
 
 #include <omp.h>
@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "cpu/attention_tile.hpp"
+#include "cpu/output.hpp"
 #include "cpu/plan.hpp"
 
 namespace pagewarp::cpu {
@@ -16,23 +18,55 @@ namespace {
 // With no cached keys, each section is one KV head: a core's own cache seldom holds more.
 constexpr Tiling kTiling{.rows = kTileRows, .keys = kBlockKeys, .team = 1, .cached_keys = 0};
 
+constexpr int kMaxTeams = 64;
+/// A piece reads its queries again and leaves states to merge, which fewer blocks would not repay.
+constexpr int kMinTeamBlocks = 8;
+
+/// The teams decide where keys are cut, and so the bits. They follow the work, never the threads.
+Plan make_plan(const Problem& pass) {
+  const Schedule widest = make_schedule(pass, kTiling, kMaxTeams);
+  const int64_t blocks = survey_batch(pass, widest).cost(widest);
+  const auto teams = static_cast<int>(std::clamp<int64_t>(blocks / kMinTeamBlocks, 1, kMaxTeams));
+  return {pass, make_schedule(pass, kTiling, teams)};
+}
+
+void run_pass(Plan& plan, const States& states, InstructionSet set) {
+  const int64_t jobs = plan.streamers() + plan.tickets();
+  // All that can throw comes before the parallel region, which no exception may leave.
+  const auto threads = static_cast<int>(std::clamp<int64_t>(jobs, 1, omp_get_max_threads()));
+  const auto storage = std::make_unique_for_overwrite<TileStorage[]>(threads);
+  std::atomic<int64_t> next_job = 0;
+
+#pragma omp parallel num_threads(threads)
+  {
+    run_with(set, [&]<class Machine>(Machine) {
+      AttentionTile<Machine> tile(plan.problem(), states, storage[omp_get_thread_num()]);
+      for (int64_t job = next_job++; job < jobs; job = next_job++) {
+        if (job < plan.streamers()) {
+          plan.stream(static_cast<int>(job), 0, [&](const WorkItem& item) { tile.run(item); });
+        } else {
+          tile.run(plan.redeem(job - plan.streamers(), 0));
+        }
+      }
+    });
+#pragma omp barrier
+#pragma omp for schedule(static, 1) nowait
+    for (const Merge& merge : plan.merges()) run_merge(plan.problem(), states, merge);
+  }
+}
+
 }  // namespace
 
 void forward(const Problem& problem, InstructionSet set) {
-  // All that can throw comes before the parallel region, which no exception may leave.
-  const Plan plan(problem, kTiling);
-  const auto threads =
-      static_cast<int>(std::clamp<int64_t>(plan.tickets(), 1, omp_get_max_threads()));
-  const auto storage = std::make_unique_for_overwrite<TileStorage[]>(threads);
-  std::atomic<int64_t> next_ticket = 0;
+  std::vector<Plan> passes;
+  for_each_pass(problem, kTiling.keys,
+                [&](const Problem& pass) { passes.push_back(make_plan(pass)); });
 
-#pragma omp parallel num_threads(threads)
-  run_with(set, [&]<class Machine>(Machine) {
-    AttentionTile<Machine> tile(problem, storage[omp_get_thread_num()]);
-    for (int64_t ticket = next_ticket++; ticket < plan.tickets(); ticket = next_ticket++) {
-      tile.run(plan.redeem(ticket));
-    }
-  });
+  const int stride = passes.front().schedule().state_floats;
+  const size_t count = std::max(passes.front().states(), passes.back().states());
+  const auto floats = std::make_unique_for_overwrite<float[]>(count * stride);
+  const States states{.data = floats.get(), .stride = stride, .width = problem.v.width};
+  for (Plan& pass : passes) run_pass(pass, states, set);
 }
 
 std::string describe_forward(InstructionSet set) {

@@ -9,7 +9,7 @@
 namespace pagewarp::cpu {
 
 /// The problem has at least one row, and its page ids are validated. The result's bits depend on
-/// the instruction set, and not on the number of threads or on where the keys are stored.
+/// the instruction set, and not on the number of threads.
 void forward(const Problem& problem, InstructionSet set);
 
 std::string describe_forward(InstructionSet set);

@@ -1,44 +1,71 @@
-// The shared planner, run on one host thread.
+// The shared planner, run on the host.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <utility>
+#include <cstdint>
+#include <span>
 #include <vector>
 
-#include "plan/schedule.hpp"
+#include "plan/line.hpp"
+#include "plan/survey.hpp"
+#include "plan/tickets.hpp"
 
 namespace pagewarp::cpu {
 
+/// The work of one pass. Threads may take different shares and tickets at the same time.
 class Plan {
  public:
-  Plan(const Problem& problem, const Tiling& tiling)
-      : problem_(problem), tiling_(tiling), entries_(sequence_count(problem)) {
-    const auto fetch_add = [](Planner::Tally* tally, Planner::Tally amount) {
-      return std::exchange(*tally, *tally + amount);
-    };
-    std::array<Planner::Tally, Planner::kClasses> tallies{};
-    const Planner planner(problem, tiling, tallies.data());
-    const int sequences = sequence_count(problem);
-    for (int i = 0; i < sequences; ++i) planner.count(read_sequence(problem, i), fetch_add);
-    tickets_ = planner.turn_counts_into_starts();
-    for (int i = 0; i < sequences; ++i) {
-      planner.place(read_sequence(problem, i), entries_.data(), fetch_add);
+  Plan(const Problem& problem, const Schedule& schedule);
+
+  const Problem& problem() const { return problem_; }
+  const Schedule& schedule() const { return schedule_; }
+  int streamers() const { return streamers_; }
+  int64_t tickets() const { return entries_.empty() ? 0 : entries_.back().end_ticket; }
+
+  /// How much of the schedule's array of states these lengths can reach.
+  int states() const;
+
+  Share share(int team) const { return Share::of(schedule_, starts_.back(), streamers_, team); }
+
+  /// The sequence from which a streaming team searches the line: its hint, if that holds.
+  int search_start(int team) const;
+
+  /// Calls `run(item)` for a streaming team's items, which must run in this order.
+  template <class Run>
+  void stream(int team, int member, Run run) {
+    for (LineCutter cutter = start_cutting(team); !cutter.done();) {
+      const int index = cutter.sequence();
+      if (starts_[index] == starts_[index + 1]) {
+        cutter.skip(1);
+        continue;
+      }
+      WorkItem item{};
+      cutter.cut(problem_, schedule_, read_sequence(problem_, index), member, item, merges_[team]);
+      run(item);
     }
   }
 
-  int64_t tickets() const { return tickets_; }
+  WorkItem redeem(int64_t ticket, int member);
 
-  WorkItem redeem(int64_t ticket, int member = 0) const {
-    const auto entry = std::ranges::upper_bound(entries_, ticket, {}, &PlanEntry::end_ticket);
-    return redeem_ticket(problem_, tiling_, *entry, ticket, member);
-  }
+  /// Complete once every share is streamed and every ticket redeemed.
+  std::span<const Merge> merges() const { return merges_; }
 
  private:
-  const Problem& problem_;
-  Tiling tiling_;
+  void sort_tickets(int64_t batch_cost);
+  LineCutter start_cutting(int team) const;
+
+  Problem problem_;
+  Schedule schedule_;
+  std::vector<int64_t> starts_;  ///< Of each sequence on the line, and then the line's length.
   std::vector<PlanEntry> entries_;
-  int64_t tickets_ = 0;
+  std::vector<Merge> merges_;
+  int streamers_ = 0;
+  int ticket_pieces_ = 0;
 };
+
+/// The sums over the batch, with no hint.
+Survey survey_batch(const Problem& problem, const Schedule& schedule);
+
+/// Writes `kStartHints` hints. The problem needs only its lengths and mask.
+void find_start_hints(const Problem& problem, int32_t* hints);
 
 }  // namespace pagewarp::cpu

@@ -4,23 +4,20 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 
+#include "cpu/row_state.hpp"
 #include "cpu/simd.hpp"
 #include "cpu/tile_product.hpp"
 
 namespace pagewarp::cpu {
 
-inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
 template <int Lanes, int MaxRows>
 class OnlineSoftmax {
  public:
-  /// A sink is a key that comes first and has no value. Pass -inf for none.
-  void start(int row, float sink) {
-    max_[row] = sink;
-    sum_[row] = sink == kMinusInfinity ? 0 : 1;
+  void start(int rows) {
+    std::fill_n(max_.begin(), rows, kMinusInfinity);
+    std::fill_n(sum_.begin(), rows, 0.F);
   }
 
   /// Turns a block's logits into weights, in place. `rows` is a multiple of the lanes.
@@ -53,8 +50,7 @@ class OnlineSoftmax {
 
   /// What the latest update asks the row's earlier weighted values to be multiplied by.
   float rescale(int row) const { return rescale_[row]; }
-  float sum(int row) const { return sum_[row]; }
-  float log_sum_exp(int row) const { return max_[row] + std::log(sum_[row]); }
+  RowTotal total(int row) const { return {max_[row], sum_[row]}; }
 
  private:
   using V = Simd<Lanes>;

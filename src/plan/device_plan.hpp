@@ -1,4 +1,4 @@
-// The plan as it lies in the workspace, and the kernel that makes it.
+// The workspace of a call, and the kernels that plan.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,32 +7,52 @@
 #include <cstdint>
 
 #include "plan/schedule.hpp"
+#include "plan/tickets.hpp"
 
 namespace pagewarp::gpu {
 
+/// Whatever is read here was written earlier in the same call, so a workspace may hold anything.
 struct DevicePlan {
   struct Counters {
-    /// Tickets drawn so far, apart from the one that each team starts with.
-    unsigned long long drawn;
+    unsigned long long drawn;  ///< Tickets drawn so far, apart from those that teams start with.
     int64_t tickets;
   };
 
   Counters* counters;
+  Merge* merges;
   PlanEntry* entries;
-  int size;
+  float* states;
 
-  static size_t bytes(const Problem& problem) {
-    return sizeof(Counters) + sequence_count(problem) * sizeof(PlanEntry);
+  /// `state_bytes` is the most that a pass of the call needs.
+  static size_t bytes(const Problem& problem, size_t state_bytes) {
+    return states_offset(problem) + kStateAlignment + state_bytes + kOverreadBytes;
   }
 
   static DevicePlan in(void* workspace, const Problem& problem) {
     auto* counters = static_cast<Counters*>(workspace);
-    return {counters, reinterpret_cast<PlanEntry*>(counters + 1), sequence_count(problem)};
+    auto* merges = reinterpret_cast<Merge*>(counters + 1);
+    char* states = static_cast<char*>(workspace) + states_offset(problem);
+    states += -reinterpret_cast<uintptr_t>(states) % kStateAlignment;
+    return {counters, merges, reinterpret_cast<PlanEntry*>(merges + Schedule::kMaxMerges),
+            reinterpret_cast<float*>(states)};
+  }
+
+ private:
+  static constexpr size_t kStateAlignment = 32;
+  /// The kernel reads a state at its own padded width.
+  static constexpr size_t kOverreadBytes = kMaxHeadDim * sizeof(float);
+  static_assert(sizeof(Merge) * Schedule::kMaxMerges % alignof(PlanEntry) == 0);
+
+  static size_t states_offset(const Problem& problem) {
+    return sizeof(Counters) + sizeof(Merge) * Schedule::kMaxMerges +
+           sizeof(PlanEntry) * sequence_count(problem);
   }
 };
 
-/// Writes all of `plan`, so the workspace may hold anything before.
-void launch_planner(const Problem& problem, const Tiling& tiling, const DevicePlan& plan,
-                    cudaStream_t stream);
+/// Writes the counters and the entries, and clears the tickets' merges. The line needs none of it.
+void launch_ticket_planner(const Problem& problem, const Schedule& schedule, const DevicePlan& plan,
+                           cudaStream_t stream);
+
+void launch_start_hints(const Problem& problem, int32_t* hints, cudaStream_t stream);
 
 }  // namespace pagewarp::gpu

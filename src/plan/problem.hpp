@@ -16,6 +16,7 @@ inline constexpr int kMaxSequences = 1 << 22;
 inline constexpr int kMaxTokens = 1 << 28;     ///< Of a sequence, or of a packed tensor.
 inline constexpr int kMaxQueryRows = 1 << 30;  ///< The same tokens, times the query heads.
 inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kStartHints = 128;
 
 /// The float32 log-sum-exp of each row. Strides count elements.
 struct LseTensor {
@@ -29,10 +30,19 @@ struct LseTensor {
   }
 };
 
+/// Keys that all sequences have in common. A first pass attends to them with all the batch's query
+/// rows as one sequence, and the main pass goes on from its states.
+struct SharedPrefix {
+  int promised = 0;  ///< As the caller gave it. A sequence with fewer earlier keys shares nothing.
+  int keys = 0;      ///< The part that the first pass takes, as `with_usable_prefix` settles it.
+  bool is_this_pass = false;
+};
+
 struct Problem {
   DType dtype = DType::bfloat16;
   int batch = 0;
-  Divisor group{};  ///< Query heads for each KV head.
+  Divisor group{};        ///< Query heads for each KV head.
+  Divisor q_page_size{};  ///< Set for the prefix's pass, whose rows run on from page to page.
 
   // A packed tensor is one page, and a dense one has a page for each batch entry. The stride of an
   // axis of size 1 is 0. Data and strides are multiples of 16 bytes.
@@ -53,6 +63,11 @@ struct Problem {
   float softcap = 0;  ///< 0 for none.
   const void* sinks = nullptr;
   DType sinks_dtype = DType::float32;  ///< float32, or `dtype`.
+
+  int max_queries = 0;  ///< Only a hint; 0 for unknown.
+  SharedPrefix prefix{};
+  bool batch_invariant = false;
+  const int32_t* start_hints = nullptr;  ///< [kStartHints], with any contents.
 };
 
 }  // namespace pagewarp

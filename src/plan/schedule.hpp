@@ -1,112 +1,120 @@
-// The order of the work. Workers draw numbered tickets from one counter, and a plan turns a ticket
-// into a work item. The costly tickets come first, so that the cheap ones level the finish:
+// How a call's work is shared among teams of workers. A sequence goes one of two ways:
 //
-//   sequences     by falling cost class, since their lengths may differ without bound
-//     sections    of as many KV heads as stay in the cache together
-//       tiles     last rows first, since under a causal mask they see the most keys
-//         heads
+//   the line (line.hpp)      if its queries fit one tile. Each key is then read once, and memory is
+//                            the limit. The blocks of all such sequences are laid end to end, and
+//                            each streaming team takes an equal share.
+//   tickets (tickets.hpp)    otherwise. Many tiles read the same keys, and arithmetic is the limit.
+//                            Teams draw tiles from a counter, in an order that suits the cache.
 //
-// The plan holds one entry for each sequence, however long it is. No result depends on the order.
+// In a mixed batch some teams stream while the others draw tickets, so that memory and the tensor
+// cores are busy at the same time. A team that has finished its share draws tickets too.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "plan/problem.hpp"
 #include "plan/sequence.hpp"
-#include "plan/work_item.hpp"
 
 namespace pagewarp {
 
-struct PlanEntry {
-  int64_t end_ticket;  ///< One past this sequence's last ticket. It never falls along the plan.
-  Sequence sequence;
+/// How a back end cuts the problem.
+struct Tiling {
+  int rows;         ///< Query rows in a tile.
+  int keys;         ///< Keys in a block. Block n starts at key n * keys.
+  int team;         ///< Neighbouring tiles that walk the same key blocks together.
+  int cached_keys;  ///< Keys, with their values, that stay in the back end's cache together.
+  /// Neighbouring KV heads that walk the line together: a power of two that divides their number.
+  int gang = 1;
+
+  PAGEWARP_HOST_DEVICE int team_rows() const { return team * rows; }
 };
 
-/// The teams of tiles that cover a sequence's rows for one KV head.
-PAGEWARP_HOST_DEVICE int team_count(const Problem& problem, const Tiling& tiling,
-                                    const Sequence& sequence) {
-  return ceil_div(sequence.queries.reserved * problem.group.value(), tiling.team * tiling.rows);
-}
+/// The ways that are open. The host picks from shapes and hints. Either way can serve any sequence.
+enum class Route { line, tickets, both };
 
-/// A counting sort of the sequences by cost class. Every sequence is counted, the counts are turned
-/// into starts, and every sequence is placed. Counting and placing may run on many threads at once:
-/// `fetch_add(tally, amount)` returns the old tally, atomically if they do.
-class Planner {
- public:
-  /// Entries in the low bits and teams above them, so that one addition reserves both.
-  using Tally = unsigned long long;
-  static constexpr int kClasses = 32;
+/// What the host settles, without seeing a length.
+struct Schedule {
+  /// Tiles that can run at once: the SMs of a whole GH100. The workspace is laid out for this many.
+  static constexpr int kMaxWorkers = 144;
+  /// Tiles that may be pieces of tickets.
+  static constexpr int kMaxTicketPieces = 2 * kMaxWorkers;
+  static constexpr int kMaxMerges = kMaxWorkers + kMaxTicketPieces;
 
-  /// `tallies` has `kClasses` zeros.
-  PAGEWARP_HOST_DEVICE Planner(const Problem& problem, const Tiling& tiling, Tally* tallies)
-      : problem_(problem), tiling_(tiling), tallies_(tallies) {}
+  Tiling tiling;
+  int teams;
+  Route route;
+  Divisor block_keys;  ///< The tiling's, for quick division.
+  Divisor team_rows;
+  int gang_log2;
 
-  template <class FetchAdd>
-  PAGEWARP_HOST_DEVICE void count(const Sequence& sequence, FetchAdd fetch_add) const {
-    fetch_add(&tallies_[cost_class(sequence)], amount(sequence));
+  // The array of states: the prefix's, then a region for each team of the line, then the tickets'.
+  int state_floats;   ///< From one state to the next: the sums, the total, and padding.
+  int line_states;    ///< The first of the line's.
+  int piece_states;   ///< What a piece of the line may need.
+  int region_states;  ///< What a team of the line has.
+  int ticket_states;  ///< The first of the tickets'.
+  int states;
+
+  int segment_states;  ///< Under batch invariance, the room for all of one tile's segments.
+  int most_segments;   ///< Of a tile.
+  int ticket_pieces;   ///< Tickets that may be pieces.
+
+  /// One that can measure sequences, but has no teams and no states yet.
+  PAGEWARP_HOST_DEVICE static Schedule of(const Tiling& tiling, Route route) {
+    Schedule schedule{};
+    schedule.tiling = tiling;
+    schedule.route = route;
+    schedule.block_keys = Divisor(tiling.keys);
+    schedule.team_rows = Divisor(tiling.team_rows());
+    while (2 << schedule.gang_log2 <= tiling.gang) ++schedule.gang_log2;
+    return schedule;
   }
 
-  /// Returns the number of tickets.
-  PAGEWARP_HOST_DEVICE int64_t turn_counts_into_starts() const {
-    Tally total = 0;
-    for (int cost = kClasses - 1; cost >= 0; --cost) {
-      const Tally count = tallies_[cost];
-      tallies_[cost] = total;
-      total += count;
-    }
-    return tickets(total);
+  PAGEWARP_HOST_DEVICE int in_gangs(int count) const { return count >> gang_log2; }
+
+  /// The blocks that hold some of `keys`; one block if there are none.
+  PAGEWARP_HOST_DEVICE Range blocks_of(Range keys) const {
+    const int begin = block_keys.quotient(keys.begin);
+    return {begin, greater(block_keys.quotient_up(keys.end), begin + 1)};
   }
 
-  template <class FetchAdd>
-  PAGEWARP_HOST_DEVICE void place(const Sequence& sequence, PlanEntry* plan,
-                                  FetchAdd fetch_add) const {
-    const Tally own = amount(sequence);
-    const Tally start = fetch_add(&tallies_[cost_class(sequence)], own);
-    plan[start % kOneTeam] = {tickets(start + own), sequence};
+  /// Each team has a merge for the line, and each tile that is a piece of a ticket has one.
+  PAGEWARP_HOST_DEVICE int merges() const { return teams + ticket_pieces * tiling.team; }
+  bool may_split() const { return route != Route::tickets || ticket_pieces > 0; }
+  size_t state_bytes() const { return sizeof(float) * states * state_floats; }
+
+  PAGEWARP_HOST_DEVICE bool is_on_line(const Problem& problem, const Sequence& sequence) const {
+    return route == Route::line ||
+           (route == Route::both && sequence.used_rows(problem) <= tiling.rows);
   }
 
- private:
-  static constexpr Tally kOneTeam = Tally{2} * kMaxSequences;
-
-  /// The bit width of the most key blocks that one of the sequence's tiles can have.
-  PAGEWARP_HOST_DEVICE int cost_class(const Sequence& sequence) const {
-    int width = 0;
-    for (int n = ceil_div(sequence.live_keys(problem_.mask).size(), tiling_.keys); n > 0; n /= 2) {
-      ++width;
-    }
-    return width;
+  /// The teams of tiles that cover a sequence's rows for one KV head.
+  PAGEWARP_HOST_DEVICE int team_count(const Problem& problem, const Sequence& sequence) const {
+    return team_rows.quotient_up(sequence.queries.reserved * problem.group.value());
   }
-
-  PAGEWARP_HOST_DEVICE Tally amount(const Sequence& sequence) const {
-    return team_count(problem_, tiling_, sequence) * kOneTeam + 1;
-  }
-
-  PAGEWARP_HOST_DEVICE int64_t tickets(Tally tally) const {
-    return static_cast<int64_t>(tally / kOneTeam) * problem_.k.heads;
-  }
-
-  const Problem& problem_;
-  const Tiling& tiling_;
-  Tally* tallies_;
 };
 
-/// The work of a team's `member` for `ticket`. `entry` is the first whose `end_ticket` is past it.
-PAGEWARP_HOST_DEVICE WorkItem redeem_ticket(const Problem& problem, const Tiling& tiling,
-                                            const PlanEntry& entry, int64_t ticket, int member) {
-  const Sequence& sequence = entry.sequence;
-  const int teams = team_count(problem, tiling, sequence);
-  const int heads = problem.k.heads;
-  const int live_keys = greater(sequence.live_keys(problem.mask).size(), 1);
-  const int section_heads = clamped(tiling.cached_keys / live_keys, 1, heads);
+/// `teams` is at least the gang, and at most `kMaxWorkers` tiles. The array of states depends on
+/// neither it nor the team and gang, and takes under 64 MiB plus eight tokens' states a sequence.
+Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams);
 
-  // Counting back from the end puts the one narrow section first and a full one last, where the
-  // finish needs many tiles to choose from.
-  const auto from_end = static_cast<int>(entry.end_ticket - 1 - ticket);
-  const int first_head = from_end / (section_heads * teams) * section_heads;
-  const int width = lesser(section_heads, heads - first_head);
-  const int in_section = from_end - first_head * teams;
-  return make_work_item(problem, tiling, sequence, first_head + in_section % width,
-                        in_section / width * tiling.team * tiling.rows, member);
+/// The most query rows that a sequence is expected to have for one KV head.
+int expected_rows(const Problem& problem);
+
+/// Rounds the prefix down to whole blocks, or drops it where sharing cannot be right or cannot pay.
+/// Schedule only what this returns.
+Problem with_usable_prefix(const Problem& problem, int block_keys);
+
+/// The pass to run, merges and all, before a problem whose prefix has keys.
+Problem prefix_pass(const Problem& problem);
+
+/// Calls `run(pass)` for the one or two problems that make up a call, in order.
+template <class Run>
+void for_each_pass(const Problem& problem, int block_keys, Run run) {
+  const Problem usable = with_usable_prefix(problem, block_keys);
+  if (usable.prefix.keys > 0) run(prefix_pass(usable));
+  run(usable);
 }
 
 }  // namespace pagewarp

@@ -36,7 +36,7 @@ Hardware hopper_hardware(Device device) {
   int devices = 0;
   check(cudaGetDeviceCount(&devices), "looking for a GPU");
   const auto refuse = [device](const std::string& reason) {
-    throw std::invalid_argument("q is on cuda:" + std::to_string(device) + reason);
+    throw std::invalid_argument("the tensors are on cuda:" + std::to_string(device) + reason);
   };
   if (device >= devices) refuse(", but the last GPU is cuda:" + std::to_string(devices - 1));
 

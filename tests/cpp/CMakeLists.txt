@@ -1,4 +1,5 @@
 add_executable(pagewarp_host_tests
+  append_test.cpp
   c_abi_test.cpp
   contents_test.cpp
   cpu_attention_test.cpp
@@ -6,15 +7,22 @@ add_executable(pagewarp_host_tests
   indexing_test.cpp
   planner_test.cpp
   refusal_test.cpp
+  schedule_test.cpp
+  start_hints_test.cpp
+  support/batch.cpp
   support/host_tensor.cpp
-  support/scenario.cpp)
+  support/scenario.cpp
+  support/simulation.cpp)
 target_link_libraries(pagewarp_host_tests PRIVATE pagewarp_core)
 set_property(SOURCE cpu_numerics_test.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
 
 # Has a copy_to_host of its own in place of the GPU back end, so it cannot link the library.
 add_executable(pagewarp_mirror_tests
+  append_mirror_test.cpp
   mirror_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/api/attention_contents.cpp)
+  ${PROJECT_SOURCE_DIR}/src/api/append_contents.cpp
+  ${PROJECT_SOURCE_DIR}/src/api/attention_contents.cpp
+  ${PROJECT_SOURCE_DIR}/src/plan/schedule.cpp)
 target_include_directories(pagewarp_mirror_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(pagewarp_mirror_tests PRIVATE pagewarp::device)
 

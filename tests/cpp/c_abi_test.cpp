@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <thread>
+#include <vector>
 
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/pagewarp.h"
@@ -48,6 +50,10 @@ bool last_error_starts_with(std::string_view start) {
   return std::string_view(pagewarp_last_error()).starts_with(start);
 }
 
+bool is_refused(pagewarp_status status, std::string_view start) {
+  return status == PAGEWARP_INVALID_ARGUMENT && last_error_starts_with(start);
+}
+
 void expect_as_cpp(const Scenario& scenario, const Arrangement& arrangement,
                    void (*set_options)(pagewarp_attention_args&)) {
   const Call cpp(scenario, arrangement);
@@ -86,6 +92,139 @@ TEST(CAbi, PassesEveryArgument) {
                 });
   expect_as_cpp({.requests = {{9, 9}}, .mask = {.right = 0}, .scale = 0.F}, {},
                 [](auto& args) { args.causal = args.has_scale = 1; });
+}
+
+TEST(CAbi, PassesTheServingOptions) {
+  const Call call({.requests = {{1, 1}}}, {});
+  const HostTensor short_plan(std::vector{0});
+  const pagewarp_attention_args right = to_c(call);
+  pagewarp_attention_args args = right;
+  args.max_seqlen_q = -2;
+  EXPECT_TRUE(is_refused(run(args), "max_seqlen_q is -2"));
+  args = right;
+  args.shared_prefix_len = -3;
+  EXPECT_TRUE(is_refused(run(args), "shared_prefix_len is -3"));
+  args = right;
+  args.plan = to_c(short_plan.view());
+  EXPECT_TRUE(is_refused(run(args), "plan has shape [1]"));
+
+  // A caller whose headers end before the options does not pass them.
+  args.size = offsetof(pagewarp_attention_args, plan);
+  EXPECT_EQ(run(args), PAGEWARP_OK);
+}
+
+TEST(CAbi, Plans) {
+  std::vector<int32_t> lengths(300);
+  for (int i = 0; i < std::ssize(lengths); ++i) lengths[i] = 41 * i;
+  const HostTensor used(lengths);
+  const HostTensor pads(std::vector<int32_t>(lengths.size(), 500));
+  std::array<int32_t, PAGEWARP_PLAN_SIZE> from_cpp{};
+  std::array<int32_t, PAGEWARP_PLAN_SIZE> from_c{};
+  const auto view = [](auto& hints) {
+    return Tensor::contiguous(hints.data(), DType::int32, kCpu, {kPlanSize});
+  };
+  plan({.plan = view(from_cpp),
+        .seqused_k = used.view(),
+        .cache_leftpad = pads.view(),
+        .window = {.left = 5000}});
+
+  pagewarp_plan_args args = pagewarp_plan_defaults();
+  args.plan = to_c(view(from_c));
+  args.seqused_k = to_c(used.view());
+  args.cache_leftpad = to_c(pads.view());
+  args.window_left = 5000;
+  ASSERT_EQ(pagewarp_plan(&args, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_EQ(from_c, from_cpp);
+  args.chunk = -1;
+  EXPECT_TRUE(is_refused(pagewarp_plan(&args, nullptr), "chunk is -1"));
+  args.queries = -1;
+  EXPECT_TRUE(is_refused(pagewarp_plan(&args, nullptr), "queries is -1"));
+  args.cu_seqlens_q = args.seqused_k;
+  EXPECT_TRUE(is_refused(pagewarp_plan(&args, nullptr), "cu_seqlens_q has shape [300]"));
+  args.group_size = 0;
+  EXPECT_TRUE(is_refused(pagewarp_plan(&args, nullptr), "group_size is 0"));
+}
+
+/// Row r holds `first` + r * `step`, plus its column times `slope`.
+HostTensor ramp(HostTensor::Index shape, double first, double step, double slope) {
+  HostTensor tensor(DType::float32, shape);
+  const Tensor view = tensor.view();
+  const int64_t width = view.shape[view.rank - 1];
+  auto* element = static_cast<float*>(view.data);
+  for (int64_t row = 0; row < view.shape[0] * view.strides[0] / width; ++row) {
+    for (int column = 0; column < width; ++column) {
+      *element++ = static_cast<float>(first + static_cast<double>(row) * step + column * slope);
+    }
+  }
+  return tensor;
+}
+
+TEST(CAbi, Appends) {
+  const HostTensor k = ramp({1, 1, 16}, 1, 0, 1);
+  const HostTensor v = ramp({1, 1, 8}, 50, 0, 1);
+  const HostTensor k_cache(DType::float32, {3, 4, 1, 16});
+  const HostTensor v_cache(DType::float32, {3, 4, 1, 8});
+  const HostTensor cos = ramp({4, 8}, 0, 0, 0);
+  const HostTensor sin = ramp({4, 8}, 0, 1, 0);  // A quarter turn, scaled by the position.
+  const std::array<int32_t, 4> indices{0, 1, 2, 3};
+  const int64_t slot = 5;
+  const auto from = [&](int first, std::initializer_list<int64_t> shape) {
+    return to_c(Tensor::contiguous(&indices.at(first), DType::int32, kCpu, shape));
+  };
+
+  pagewarp_append_args args = pagewarp_append_defaults();
+  args.k = to_c(k.view());
+  args.v = to_c(v.view());
+  args.k_cache = to_c(k_cache.view());
+  args.v_cache = to_c(v_cache.view());
+  args.rotary_cos = to_c(cos.view());
+  args.rotary_sin = to_c(sin.view());
+  pagewarp_append_args by_slot = args;
+
+  args.cu_seqlens = from(0, {2});
+  args.cache_seqlens = from(3, {1});
+  args.page_table = from(1, {2, 1});
+  args.cache_batch_idx = from(1, {1});
+  ASSERT_EQ(pagewarp_append_kv(&args, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_EQ(k_cache.get({2, 3, 0, 0}), -9 * 3);
+  EXPECT_EQ(v_cache.get({2, 3, 0, 7}), 57);
+
+  by_slot.slot_mapping = to_c(Tensor::contiguous(&slot, DType{PAGEWARP_INT64}, kCpu, {1}));
+  by_slot.rotary_positions = from(2, {1});
+  by_slot.rotary_interleaved = 1;
+  ASSERT_EQ(pagewarp_append_kv(&by_slot, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_EQ(k_cache.get({1, 1, 0, 0}), -2 * 2);
+  EXPECT_EQ(k_cache.written() + v_cache.written(), 2 * (16 + 8));
+
+  args.size += 8;
+  EXPECT_TRUE(is_refused(pagewarp_append_kv(&args, nullptr), "args->size is"));
+  EXPECT_TRUE(is_refused(pagewarp_append_kv(nullptr, nullptr), "args is null"));
+}
+
+TEST(CAbi, Merges) {
+  const std::array outs{ramp({1, 1, 8}, 0, 0, 4), ramp({1, 1, 8}, 8, 0, 0)};
+  const std::array lses{ramp({1, 1}, 0, 0, 0), ramp({1, 1}, std::log(3), 0, 0)};
+  const HostTensor out(DType::bfloat16, {1, 1, 8});
+  const HostTensor lse(DType::float32, {1, 1});
+  const std::array<pagewarp_attention_state, 2> parts{
+      {{to_c(outs[0].view()), to_c(lses[0].view())}, {to_c(outs[1].view()), to_c(lses[1].view())}}};
+
+  pagewarp_merge_args args = pagewarp_merge_defaults();
+  EXPECT_TRUE(is_refused(pagewarp_merge_states(&args, nullptr), "part_count is 0"));
+  args.part_count = parts.size();
+  EXPECT_TRUE(is_refused(pagewarp_merge_states(&args, nullptr), "parts is null"));
+  args.parts = parts.data();
+  args.out = to_c(out.view());
+  args.lse = parts[1].lse;
+  EXPECT_TRUE(is_refused(pagewarp_merge_states(&args, nullptr), "lse is parts[1].lse"));
+  EXPECT_EQ(out.written(), 0);
+
+  args.lse = {};
+  ASSERT_EQ(pagewarp_merge_states(&args, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  for (int column = 0; column < 8; ++column) EXPECT_EQ(out.get({0, 0, column}), 6 + column);
+  args.lse = to_c(lse.view());
+  ASSERT_EQ(pagewarp_merge_states(&args, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_NEAR(lse.get({0, 0}), std::log(4), 1e-6);
 }
 
 TEST(CAbi, RefusesASizeThatNoReleaseHad) {

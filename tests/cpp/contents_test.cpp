@@ -1,6 +1,7 @@
 // Validation of what the index arrays hold, which the CPU back end always does.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "support/random.hpp"
@@ -100,6 +101,25 @@ TEST(Contents, OnlyPagesThatAreReadMustExist) {
   EXPECT_EQ(with_entry(call, &AttentionArgs::page_table, 5, -1),
             "page_table[1, 2] is -1; expected 0 to 8, a page of k");
   EXPECT_EQ(with_entry(call, &AttentionArgs::page_table, 7, kMinInt), kAccepted);
+}
+
+TEST(Contents, ThePagesOfASharedPrefixMustExistAndBeShared) {
+  // The first request is too short to share. The others have 12 whole pages in common.
+  const Call call({.requests = {{1, 200}, {1, 230}, {2, 202}}}, {.keys = Storage::paged});
+  AttentionArgs args = call.args();
+  args.shared_prefix_len = 200;
+  int32_t* second = &entry(args.page_table, 15);
+  int32_t* third = &entry(args.page_table, 30);
+  const auto verdict = [&] { return refusal_of([&] { attention(args); }); };
+
+  std::copy_n(second, 11, third);
+  EXPECT_EQ(verdict(), "page_table[2, 11] is " + std::to_string(third[11]) + "; expected " +
+                           std::to_string(second[11]) +
+                           ", as row 1 has, since shared_prefix_len is 200");
+  third[11] = second[11];
+  EXPECT_EQ(verdict(), kAccepted);
+  second[0] = third[0] = -1;
+  EXPECT_TRUE(verdict().starts_with("page_table[1, 0] is -1; expected 0 to"));
 }
 
 TEST(Contents, NothingOfAnEmptySequenceIsFollowed) {

@@ -134,19 +134,60 @@ TEST(CpuAttention, TakesHugeWindowsAndChunks) {
   }
 }
 
-TEST(CpuAttention, BitsDoNotDependOnStorageOrThreads) {
-  const int usual_threads = omp_get_max_threads();
-  for (int seed = 0; seed < 40; ++seed) {
+/// Few queries over enough keys that both the line and the tickets are cut.
+Scenario long_scenario(Random& random) {
+  Scenario scenario = random_scenario(random);
+  scenario.requests = {{random.between(1, 3), random.between(2000, 6000)}, {1, 50}};
+  if (random.one_in(2)) scenario.requests.push_back({100 / scenario.group, 3000});
+  scenario.dim = scenario.value_dim = 8;
+  scenario.mask = {.left = random.pick({-1, -1, 2500}), .right = random.pick({-1, 0})};
+  return scenario;
+}
+
+TEST(CpuAttention, MatchesTheReferenceWhereKeysAreSplit) {
+  for (int seed = 0; seed < 10 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
     Random random(seed);
-    const Scenario scenario = random_scenario(random);
+    const Scenario scenario = long_scenario(random);
+    expect_reference(scenario, random_arrangement(random));
+  }
+}
+
+TEST(CpuAttention, BitsDoNotDependOnThreads) {
+  const int usual_threads = omp_get_max_threads();
+  for (int seed = 0; seed < 20; ++seed) {
+    Random random(seed);
+    const Scenario scenario = seed % 2 == 0 ? long_scenario(random) : random_scenario(random);
+    const Arrangement arrangement = random_arrangement(random);
     omp_set_num_threads(1);
-    const std::vector<Row> expected = run(scenario);
+    const std::vector<Row> expected = run(scenario, arrangement);
     for (const int threads : {2, 3, 7}) {
       omp_set_num_threads(threads);
-      EXPECT_TRUE(run(scenario, random_arrangement(random)) == expected) << "seed " << seed;
+      EXPECT_TRUE(run(scenario, arrangement) == expected) << "seed " << seed;
     }
   }
   omp_set_num_threads(usual_threads);
+}
+
+TEST(CpuAttention, InvariantBitsDoNotDependOnStorageOrLaterRequests) {
+  const auto run_invariant = [](const Scenario& scenario, const Arrangement& arrangement) {
+    const Call call(scenario, arrangement);
+    AttentionArgs args = call.args();
+    args.batch_invariant = true;
+    attention(args);
+    return call.used_rows();
+  };
+  for (int seed = 0; seed < 40; ++seed) {
+    Random random(seed);
+    Scenario scenario = seed % 2 == 0 ? long_scenario(random) : random_scenario(random);
+    const std::vector<Row> expected = run_invariant(scenario, {});
+    for (int round = 0; round < 3; ++round) {
+      std::vector<Row> rows = run_invariant(scenario, random_arrangement(random));
+      rows.resize(expected.size());
+      EXPECT_TRUE(rows == expected) << "seed " << seed;
+      scenario.requests.push_back({1, random.between(0, 9000)});
+    }
+  }
 }
 
 TEST(CpuAttention, CallersOnSeveralThreadsShareNothing) {

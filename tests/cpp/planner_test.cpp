@@ -1,202 +1,211 @@
-// What both back ends take on trust from the planner, for random batches and tilings.
+// What both back ends take on trust from the planner: that its work adds up to attention.
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <bit>
-#include <vector>
+#include <ranges>
+#include <set>
+#include <string>
 
-#include "cpu/plan.hpp"
-#include "support/mask_rule.hpp"
-#include "support/random.hpp"
+#include "support/simulation.hpp"
 
 namespace pagewarp::test {
 namespace {
 
-constexpr int kSeeds = 400;
-constexpr int kCapacity = 70;
+constexpr int kSeeds = 1500;
 
-enum class Contents { valid, garbage };
-
-/// A problem with index arrays and no tensors, which is all that the planner reads.
-class RandomBatch {
- public:
-  RandomBatch(int seed, Contents contents) : random_(seed), contents_(contents) {
-    tiling = {.rows = random_.pick({1, 8, 24, 128}),
-              .keys = random_.pick({1, 5, 16, 128}),
-              .team = random_.between(1, 2),
-              .cached_keys = random_.pick({0, 100, kMaxInt})};
-    rule = {.left = random_.pick({-1, 0, 7, 40}),
-            .right = random_.pick({-1, 0, 3, 30}),
-            .chunk = random_.pick({0, 0, 4, 33})};
-    problem.mask = rule.as_mask();
-    problem.batch = random_.between(0, 6);
-    problem.group = Divisor(random_.pick({1, 2, 3, 7}));
-    problem.k.heads = random_.between(1, 5);
-    problem.q.heads = problem.k.heads * problem.group.value();
-    problem.queries = random_extents();
-    problem.q.pages = problem.queries.packing == Packing::packed ? 1 : problem.batch;
-    problem.keys = random_extents();
-    problem.keys.left_pad = lengths(problem.batch, 9);
-    problem.cache_rows = problem.keys.packing == Packing::packed ? 1 : problem.batch;
-    if (random_.one_in(2)) problem.cache_batch_idx = lengths(problem.batch, problem.cache_rows - 1);
-  }
-
-  std::vector<WorkItem> items() const {
-    const cpu::Plan plan(problem, tiling);
-    std::vector<WorkItem> all;
-    for (int64_t ticket = 0; ticket < plan.tickets(); ++ticket) {
-      for (int member = 0; member < tiling.team; ++member)
-        all.push_back(plan.redeem(ticket, member));
-    }
-    return all;
-  }
-
-  int used_rows(const WorkItem& item) const { return lesser(item.used_rows(problem), tiling.rows); }
-  int reserved_rows(const WorkItem& item) const {
-    return lesser(item.reserved_rows(problem), tiling.rows);
-  }
-
-  Problem problem;
-  Tiling tiling{};
-  MaskRule rule;
-
- private:
-  int32_t* lengths(int count, int most) {
-    std::vector<int32_t>& values = arrays_.emplace_back(random_.garbage(count, most));
-    if (contents_ == Contents::valid) {
-      for (int32_t& value : values) value = random_.between(0, most);
-    }
-    return values.data();
-  }
-
-  SequenceExtents random_extents() {
-    SequenceExtents extents{.capacity = random_.between(0, kCapacity)};
-    if (random_.one_in(2)) {
-      extents.capacity *= 3;
-      extents.packing = Packing::packed;
-      int32_t* offsets = lengths(problem.batch + 1, extents.capacity);
-      if (contents_ == Contents::valid) std::sort(offsets, offsets + problem.batch + 1);
-      extents.offsets = offsets;
-    }
-    if (random_.one_in(2)) extents.used = lengths(problem.batch, kCapacity);
-    return extents;
-  }
-
-  Random random_;
-  Contents contents_;
-  std::vector<std::vector<int32_t>> arrays_;
-};
-
-TEST(Planner, WritesEveryRowExactlyOnce) {
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    const RandomBatch batch(seed, Contents::valid);
-    const Problem& problem = batch.problem;
-    const int tokens = problem.queries.capacity;
-    std::vector<int> writes(static_cast<size_t>(problem.q.pages) * tokens * problem.q.heads);
-    for (const WorkItem& item : batch.items()) {
-      for (int row = 0; row < batch.reserved_rows(item); ++row) {
-        const auto [slot, head] = item.locate(problem, row);
-        ASSERT_EQ(head / problem.group.value(), item.kv_head) << "seed " << seed;
-        ++writes.at((slot.page * tokens + slot.token) * problem.q.heads + head);
+/// Every row in use is finished once, from exactly its keys. Every other is finished as empty.
+testing::AssertionResult adds_up(const BatchSpec& spec, const Batch& batch, const Simulation& run) {
+  if (!run.fault().empty()) return testing::AssertionFailure() << run.fault();
+  std::vector<bool> used(batch.rows());
+  for (int request = 0; request < batch.problem.batch; ++request) {
+    const auto [queries, keys] = spec.requests[request];
+    for (int query = 0; query < queries; ++query) {
+      const Range seen = batch.problem.mask.visible(query, queries, keys);
+      for (int head = 0; head < batch.problem.q.heads; ++head) {
+        used[batch.row(request, query, head)] = true;
+        const auto& [trace, writes] = run.outcome(batch.row(request, query, head));
+        const bool right = seen.empty()
+                               ? trace.keys.empty()
+                               : trace.keys.begin == seen.begin && trace.keys.end == seen.end;
+        if (right && writes == 1) continue;
+        return testing::AssertionFailure()
+               << "request " << request << ", query " << query << ", head " << head
+               << " is written " << writes << " times, from keys " << trace.keys.begin << " to "
+               << trace.keys.end;
       }
     }
-    ASSERT_EQ(std::ranges::count(writes, 1), std::ssize(writes)) << "seed " << seed;
+  }
+  for (int64_t row = 0; row < batch.rows(); ++row) {
+    const auto& [trace, writes] = run.outcome(row);
+    if (used[row] || (writes > 0 && trace.keys.empty())) continue;
+    return testing::AssertionFailure() << "row " << row << " of the padding is not cleared";
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST(Planner, EveryVisiblePairReachesTheOutputOnceAndInOrder) {
+  std::set<std::string> features;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    Random random(seed);
+    BatchSpec spec = random_spec(random);
+    const Workers workers = random_workers(random, random_tiles(random, spec), spec.kv_heads);
+    Batch batch(spec);
+    const std::vector<int32_t> hints = random.garbage(kStartHints, batch.problem.batch);
+    if (random.one_in(2)) batch.problem.start_hints = hints.data();
+    if (batch.rows() == 0) continue;
+
+    const Simulation run(batch, workers);
+    ASSERT_TRUE(adds_up(spec, batch, run)) << "seed " << seed;
+    features.insert(run.features().begin(), run.features().end());
+  }
+  const std::set<std::string> all{"both routes",
+                                  "segments",
+                                  "line pieces",
+                                  "line pieces of a prefix",
+                                  "line pieces after a prefix",
+                                  "ticket pieces",
+                                  "ticket pieces of a prefix",
+                                  "ticket pieces after a prefix"};
+  EXPECT_EQ(features, all);
+}
+
+TEST(Planner, HardBatchesAddUpForEveryNumberOfTeams) {
+  const std::vector<BatchSpec> specs{
+      // Fewer blocks than teams, and none at all.
+      {.requests = {{1, 1}}, .kv_heads = 2},
+      {.requests = {{0, 0}, {0, 500}, {1, 0}}, .kv_heads = 2, .spare_tokens = 200},
+      // A tile that is exactly full, and one with a row more, under a true and a false hint.
+      {.requests = {{128, kLongContext}, {129, 9000}, {1, 129}}, .mask = {.right = 0}},
+      {.requests = {{128, 9000}, {129, 9000}, {257, 9000}}, .max_queries = 1},
+      // Tiles that have fewer blocks than their sequence's pieces.
+      {.requests = {{6500, 6500}}, .mask = {.right = 0}},
+      // Segments against the limit of a region.
+      {.requests = {{16, kLongContext}, {1, kLongContext}},
+       .group = 8,
+       .value_dim = 256,
+       .batch_invariant = true},
+      {.requests = {{1, 513}, {1, 512}, {2, 70'000}}, .kv_heads = 2, .batch_invariant = true},
+      // Queries that begin just before the prefix's end, at it, and past it.
+      {.requests = {{0, 0}, {2, 4101}, {2, 4102}, {200, 9000}}, .kv_heads = 2, .prefix = 4100},
+      {.requests = {{1, 100}, {1, 4096}}, .prefix = 4096},
+  };
+  for (const BatchSpec& spec : specs) {
+    const Batch batch(spec);
+    for (const auto& [team, gang] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+      Workers workers = kH100;
+      workers.tiling.team = team;
+      workers.tiling.gang = gang;
+      if (spec.kv_heads % gang != 0) continue;
+      for (workers.teams = gang; workers.teams * team <= Schedule::kMaxWorkers; ++workers.teams) {
+        ASSERT_TRUE(adds_up(spec, batch, Simulation(batch, workers)))
+            << "batch " << &spec - specs.data() << ", " << workers.teams << " teams of " << team
+            << " in gangs of " << gang;
+      }
+    }
   }
 }
 
-testing::AssertionResult blocks_suit_row(const RandomBatch& batch, const WorkItem& item, int row) {
+TEST(Planner, GarbageIndicesStayInBoundsAndLeaveNoRowUnwritten) {
+  for (int seed = 0; seed < kSeeds / 3; ++seed) {
+    Random random(seed);
+    BatchSpec spec = random_spec(random);
+    const Workers workers = random_workers(random, random_tiles(random, spec), spec.kv_heads);
+    Batch batch(spec);
+    batch.spoil(random);
+    if (batch.rows() == 0) continue;
+
+    const Simulation run(batch, workers);
+    ASSERT_EQ(run.fault(), "") << "seed " << seed;
+    for (int64_t row = 0; row < batch.rows(); ++row) {
+      ASSERT_GT(run.outcome(row).writes, 0) << "seed " << seed << ", row " << row;
+    }
+  }
+}
+
+std::vector<uint64_t> fold_trees(const BatchSpec& spec, int request, const Workers& workers) {
+  const Batch batch(spec);
+  const Simulation run(batch, workers);
+  EXPECT_EQ(run.fault(), "");
+  std::vector<uint64_t> trees;
+  for (int query = 0; query < spec.requests[request].queries; ++query) {
+    for (int head = 0; head < batch.problem.q.heads; ++head) {
+      trees.push_back(run.outcome(batch.row(request, query, head)).trace.tree);
+    }
+  }
+  return trees;
+}
+
+TEST(Planner, UnderInvarianceOnlyASequenceItselfDecidesItsCutsAndFolds) {
+  int differ_without = 0;
+  for (int seed = 0; seed < kSeeds / 3; ++seed) {
+    Random random(seed);
+    BatchSpec among = random_spec(random);
+    const Tiling tiles = random_tiles(random, among);
+    const int request = random.between(0, static_cast<int>(among.requests.size()) - 1);
+    if (among.requests[request].queries == 0) continue;
+    BatchSpec alone{.requests = {among.requests[request]},
+                    .kv_heads = among.kv_heads,
+                    .group = among.group,
+                    .value_dim = among.value_dim,
+                    .mask = among.mask,
+                    .packing = Packing::separate};
+
+    const auto agree = [&](bool batch_invariant) {
+      among.batch_invariant = alone.batch_invariant = batch_invariant;
+      return fold_trees(alone, 0, {tiles, 1}) ==
+             fold_trees(among, request, random_workers(random, tiles, among.kv_heads));
+    };
+    ASSERT_TRUE(agree(true)) << "seed " << seed;
+    if (!agree(false)) ++differ_without;
+  }
+  EXPECT_GT(differ_without, kSeeds / 30);
+}
+
+testing::AssertionResult blocks_suit_row(const MaskRule& rule, const cpu::Plan& plan,
+                                         const WorkItem& item, int row) {
   const Sequence& sequence = item.sequence;
-  const int query = item.locate(batch.problem, row).slot.token - sequence.queries.offset;
-  const Range visible = item.visible(batch.problem, row);
-  const Range live = sequence.live_keys(batch.problem.mask);
-  const int end = greater(sequence.keys, item.blocks.end * batch.tiling.keys);
-  for (int key = 0; key < end; ++key) {
-    const int block = key / batch.tiling.keys;
+  const int block_keys = plan.schedule().tiling.keys;
+  const int query = item.locate(plan.problem(), row).slot.token - sequence.queries.offset;
+  const Range visible = item.visible(plan.problem(), row);
+  for (int key = 0; key < greater(sequence.keys, item.blocks.end * block_keys); ++key) {
     const bool seen =
-        key < sequence.keys && batch.rule.sees(query, sequence.queries.length, key, sequence.keys);
-    const bool right = seen ? item.blocks.contains(block) && live.contains(key)
-                            : !item.unmasked_blocks.contains(block);
-    if (!right || visible.contains(key) != seen) {
+        key < sequence.keys && rule.sees(query, sequence.queries.length, key, sequence.keys);
+    if (visible.contains(key) != seen ||
+        (!seen && item.unmasked_blocks.contains(key / block_keys))) {
       return testing::AssertionFailure() << "query " << query << ", key " << key;
     }
   }
   return testing::AssertionSuccess();
 }
 
-TEST(Planner, BlocksHoldEveryVisibleKeyAndUnmaskedBlocksNoOther) {
+/// The other tests take a row's range of keys from the library. This one checks it pair by pair.
+TEST(Planner, RowsSeeTheKeysOfTheContractAndUnmaskedBlocksHoldNoOther) {
   int unmasked = 0;
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    const RandomBatch batch(seed, Contents::valid);
-    for (const WorkItem& item : batch.items()) {
+  for (int seed = 0; seed < kSeeds / 3; ++seed) {
+    Random random(seed);
+    const BatchSpec spec{.requests = {{random.between(1, 70), random.between(0, 200)},
+                                      {random.between(0, 3), random.between(0, 200)}},
+                         .group = random.pick({1, 2, 7}),
+                         .mask = {.left = random.pick({-1, 0, 7, 40}),
+                                  .right = random.pick({-1, 0, 3, 30}),
+                                  .chunk = random.pick({0, 0, 4, 33})}};
+    const Batch batch(spec);
+    const Tiling tiles{.rows = random.pick({1, 8, 128}),
+                       .keys = random.pick({1, 5, 16}),
+                       .team = 1,
+                       .cached_keys = 0};
+    const auto [tiling, teams] = random_workers(random, tiles, spec.kv_heads);
+    cpu::Plan plan(batch.problem, make_schedule(batch.problem, tiling, teams));
+    const auto jobs = jobs_of(plan, random.between(0, tiling.team - 1));
+    for (const WorkItem& item : std::views::join(jobs)) {
       unmasked += greater(item.unmasked_blocks.size(), 0);
-      for (int row = 0; row < batch.used_rows(item); ++row) {
-        ASSERT_TRUE(blocks_suit_row(batch, item, row)) << "seed " << seed;
+      const int rows = lesser(item.used_rows(batch.problem), tiling.rows);
+      if (rows <= 0) continue;
+      for (const int row : {0, random.between(0, rows - 1), rows - 1}) {
+        ASSERT_TRUE(blocks_suit_row(spec.mask, plan, item, row)) << "seed " << seed;
       }
     }
   }
   EXPECT_GT(unmasked, 0);
-}
-
-TEST(Planner, ATeamWalksTheSameBlocks) {
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    const RandomBatch batch(seed, Contents::valid);
-    const std::vector<WorkItem> items = batch.items();
-    for (size_t i = 0; i < items.size(); ++i) {
-      const WorkItem& leader = items[i - i % batch.tiling.team];
-      ASSERT_TRUE(items[i].kv_head == leader.kv_head && items[i].blocks.end == leader.blocks.end &&
-                  items[i].blocks.begin == leader.blocks.begin)
-          << "seed " << seed;
-    }
-  }
-}
-
-TEST(Planner, CostlySequencesComeFirst) {
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    const RandomBatch batch(seed, Contents::valid);
-    const auto cost_class = [&](const WorkItem& item) {
-      const int keys = item.sequence.live_keys(batch.problem.mask).size();
-      return std::bit_width(static_cast<unsigned>(ceil_div(keys, batch.tiling.keys)));
-    };
-    ASSERT_TRUE(std::ranges::is_sorted(batch.items(), std::greater(), cost_class)) << seed;
-  }
-}
-
-bool is_in_bounds(const RandomBatch& batch, const WorkItem& item) {
-  const Problem& problem = batch.problem;
-  for (int row = 0; row < batch.reserved_rows(item); ++row) {
-    const auto [slot, head] = item.locate(problem, row);
-    if (!Range{0, problem.q.pages}.contains(slot.page) ||
-        !Range{0, problem.queries.capacity}.contains(slot.token) ||
-        !Range{0, problem.q.heads}.contains(head)) {
-      return false;
-    }
-  }
-  const Sequence& sequence = item.sequence;
-  const Range live = sequence.live_keys(problem.mask);
-  const int blocks = greater(ceil_div(sequence.keys, batch.tiling.keys), 1);
-  return Range{0, problem.k.heads}.contains(item.kv_head) &&
-         Range{0, problem.cache_rows}.contains(sequence.cache_row) && live.begin >= 0 &&
-         sequence.key_offset >= 0 && sequence.key_offset + live.end <= problem.keys.capacity &&
-         item.blocks.begin >= 0 && !item.blocks.empty() && item.blocks.end <= blocks;
-}
-
-TEST(Planner, GarbageIndicesStayInBounds) {
-  for (int seed = 0; seed < 5 * kSeeds; ++seed) {
-    const RandomBatch batch(seed, Contents::garbage);
-    if (batch.problem.cache_rows == 0) continue;
-    for (const WorkItem& item : batch.items()) ASSERT_TRUE(is_in_bounds(batch, item)) << seed;
-  }
-}
-
-TEST(Planner, CountsTicketsPastThirtyTwoBits) {
-  Problem problem{
-      .batch = 64, .queries = {.capacity = kMaxTokens}, .keys = {.capacity = kMaxTokens}};
-  problem.cache_rows = problem.batch;
-  problem.k.heads = kMaxQueryRows / kMaxTokens;
-  const cpu::Plan plan(problem, {.rows = 1, .keys = 128, .team = 1, .cached_keys = 0});
-  ASSERT_EQ(plan.tickets(), int64_t{problem.batch} * kMaxQueryRows);
-  EXPECT_EQ(plan.redeem(0).first_row, kMaxTokens - 1);
-  EXPECT_EQ(plan.redeem(plan.tickets() - 1).first_row, 0);
 }
 
 }  // namespace

@@ -185,6 +185,22 @@ TEST_F(Refusal, Scalars) {
   expect_refused([](auto& a) { a.sm_margin = -1; }, "sm_margin is -1", "0 or more");
 }
 
+TEST_F(Refusal, ServingOptions) {
+  expect_refused([](auto& a) { a.max_seqlen_q = -1; }, "max_seqlen_q is -1", "a length, or 0");
+  expect_refused([](auto& a) { a.shared_prefix_len = -1; }, "shared_prefix_len is -1", "0 or more");
+  expect_refused([](auto& a) { a.shared_prefix_len = 33; }, "shared_prefix_len is 33",
+                 "at most 32");
+  expect_refused([](auto& a) { a.plan = a.seqused_k; }, "plan has shape [2]", "[128]");
+  expect_refused([](auto& a) { a.plan = a.sinks, a.plan.shape[0] = kPlanSize; },
+                 "plan has dtype float32", "int32");
+  expect_refused(
+      [](auto& a) { a.plan = Tensor::contiguous(a.q.data, DType::int32, 0, {kPlanSize}); },
+      "plan is on CUDA device 0", "the CPU");
+  arrange({});
+  expect_refused([](auto& a) { a.shared_prefix_len = 4; },
+                 "shared_prefix_len is 4 with no page_table", "0, or paged keys");
+}
+
 TEST(Workspace, MustBeLargeEnoughPresentAndAligned) {
   alignas(16) std::array<char, 64> memory{};
   const auto refusal = [](Workspace workspace, size_t bytes) {
@@ -222,6 +238,12 @@ TEST_F(Acceptance, TheStrideOfAnAxisOfSizeOneIsIgnored) {
   const Problem problem = make_problem(odd, Output::required);
   EXPECT_EQ(problem.q.page_stride, 0);
   EXPECT_EQ(problem.out.token_stride, 0);
+}
+
+TEST_F(Acceptance, MaxSeqlenQMayExceedAnyLength) {
+  AttentionArgs huge = args();
+  huge.max_seqlen_q = std::numeric_limits<int64_t>::max();
+  EXPECT_EQ(make_problem(huge, Output::required).max_queries, kMaxTokens);
 }
 
 TEST_F(Acceptance, ACallWithoutRowsTouchesNoMemoryOrDevice) {

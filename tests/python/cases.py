@@ -12,6 +12,7 @@ import torch
 
 import pagewarp
 from memory import GUARD, Guarded, int32, randn, same_bits
+from pagewarp import _ops
 from reference import Expected, as_rows, expect
 
 # The (key, value) widths that have a GPU kernel. Every other pair is padded up to one of them.
@@ -39,6 +40,9 @@ class Case:
     softcap: float = 0.0
     sinks: str | None = None  # "float32", or "as_q"
     sm_margin: int = 0
+    max_seqlen_q: int = 0
+    shared_prefix_len: int = 0
+    batch_invariant: bool = False
     seed: int = 0
 
     def first_live_key(self, queries, keys):
@@ -49,6 +53,11 @@ class Case:
         by_window = position - self.window[0] if self.window[0] >= 0 else 0
         by_chunk = position - position % self.chunk if self.chunk else 0
         return max(0, by_window, by_chunk)
+
+    def sharers(self):
+        """The sequences that begin with the shared prefix. Shorter ones have keys of their own."""
+        prefix = self.shared_prefix_len
+        return [n for n, (q, k) in enumerate(self.lengths) if prefix and q and k - q >= prefix]
 
     def draw(self, device, dtype):
         """Random q, k and v with the sequences one after another. The layout has no part in it."""
@@ -72,18 +81,26 @@ class Call:
         self.values = values or case.draw(device, dtype)
         self.query_counts, self.key_counts = map(list, zip(*case.lengths, strict=True))
         self.random = random.Random(case.seed)
+        for keys in self.values[1:]:
+            prefixes = [keys.split(self.key_counts)[n] for n in case.sharers()]
+            for prefix in prefixes[1:]:
+                prefix[: case.shared_prefix_len] = prefixes[0][: case.shared_prefix_len]
         if case.sinks:
             sinks_dtype = torch.float32 if case.sinks == "float32" else dtype
             sinks = 3 * randn(case.heads[0], device=device, dtype=sinks_dtype, seed=case.seed + 99)
 
         names = "causal", "window", "chunk", "scale", "softcap"
         self.options = {name: getattr(case, name) for name in names} | {"sinks": sinks}
-        self.arguments = self.options | {"sm_margin": case.sm_margin}
+        names = "sm_margin", "max_seqlen_q", "shared_prefix_len", "batch_invariant"
+        self.arguments = self.options | {name: getattr(case, name) for name in names}
         self._place_queries()
         self._place_keys()
 
     def run(self, **changes):
         return pagewarp.attention(**self.arguments | changes)
+
+    def describe(self):
+        return _ops.describe_attention(*_ops.arguments(**self.arguments))
 
     def blank_out(self):
         return self._blank(*self.arguments["q"].shape[:-1], self.case.widths[1])
@@ -182,17 +199,21 @@ class Call:
             for origins in (sources, targets)
         )
         if isinstance(case.keys, int):
-            shape, slots = self._paginate(shape, slots)
+            shape, slots = self._paginate(shape, slots, rows)
         self._store_keys(shape, source.to(self.device), slots.to(self.device))
 
-    def _paginate(self, shape, slots):
+    def _paginate(self, shape, slots, rows):
         """Passes a shuffled table for the virtual `slots`. Returns the pool's shape and slots."""
         size = self.case.keys
-        entries, entry_of_slot = (slots // size).unique(return_inverse=True)
+        owners = torch.arange(shape[0] * shape[1] // size).view(shape[0], -1)
+        if sharers := [rows[n] for n in self.case.sharers()]:
+            shared = self.case.shared_prefix_len // size
+            owners[sharers, :shared] = owners[sharers[0], :shared].clone()
+        entries, entry_of_slot = owners.view(-1)[slots // size].unique(return_inverse=True)
         pages = len(entries) + 2
         ids = torch.randperm(pages, generator=torch.Generator().manual_seed(self.case.seed))
         table = torch.full((shape[0], shape[1] // size), -1)
-        table.view(-1)[entries] = ids[: len(entries)]
+        table.view(-1)[slots // size] = ids[entry_of_slot]
 
         margin = 3 if self.case.strides == "gaps" else 0
         wider = int32(torch.nn.functional.pad(table, (margin, 0), value=-1), self.device)

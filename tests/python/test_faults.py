@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import pagewarp
 from cases import Call, Case, check
 from memory import Guarded, int32, random_qkv, same_bits, small_integers
+from split_cases import SPLIT
 
 KEYS = ["dense", "packed", 16, 3]
 
@@ -126,15 +128,17 @@ def test_a_long_sum_loses_no_bits(device, dtype):
 def test_a_strided_call_after_a_contiguous_one(device):
     """The same addresses and shapes, so that a cached descriptor would seem to fit."""
     tensors = random_qkv((2, 150, 2, 64), (2, 150, 2, 64), device)
-    pagewarp.attention(*tensors)
+    attend = partial(pagewarp.attention, batch_invariant=True)
+    attend(*tensors)
     strided = [x.view(2, 2, 150, 64).transpose(1, 2) for x in tensors]
-    out = pagewarp.attention(*strided)
-    assert same_bits(out, pagewarp.attention(*(x.contiguous() for x in strided)))
+    out = attend(*strided)
+    assert same_bits(out, attend(*(x.contiguous() for x in strided)))
 
 
 @pytest.mark.gpu
-def test_a_workspace_full_of_ones():
-    call = Call(Case(((150, 300), (1, 500), (40, 40)), keys=16, causal=True), "cuda")
+@pytest.mark.parametrize("name", SPLIT)
+def test_a_workspace_full_of_ones(name):
+    call = Call(SPLIT[name], "cuda")
     expected = call.check()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -171,12 +175,12 @@ def test_a_graph_replays_with_other_lengths(page):
         assert all(map(same_bits, results, run())), lengths
 
 
-def test_concurrent_calls_share_nothing(device):
+@pytest.mark.parametrize(
+    "names", [("line", "segments"), ("mixed", "gather"), ("prefix", "tickets")], ids="-".join
+)
+def test_concurrent_calls_share_nothing(device, names):
     """Two threads, each with a stream of its own on the GPU."""
-    calls = [
-        Call(Case(((90, 300), (1, 500)), keys=16, causal=True, seed=1), device),
-        Call(Case(((3, 400), (70, 70), (20, 9)), widths=(128, 128), keys=3, seed=2), device),
-    ]
+    calls = [Call(SPLIT[name], device) for name in names]
     alone = [call.check()[0] for call in calls]
 
     def repeat(call):

@@ -8,7 +8,13 @@ import torch
 import pagewarp
 from cases import Call, Case
 from memory import int32, random_qkv, same_bits
-from pagewarp.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from pagewarp.flash_attn import (
+    flash_attn_combine,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    get_scheduler_metadata,
+)
 
 LENGTHS = ((20, 90), (1, 130), (7, 7))
 OPTIONS = {"causal": True, "window": (40, 0), "chunk": 64, "scale": 0.2, "softcap": 9.0}
@@ -37,7 +43,13 @@ SIGNATURES = {
     "k_descale=None v_descale=None softmax_scale=None causal=False window_size=(-1,-1) "
     "attention_chunk=0 softcap=0.0 rotary_interleaved=True scheduler_metadata=None num_splits=0 "
     "pack_gqa=None sm_margin=0 return_softmax_lse=False",
+    get_scheduler_metadata: "batch_size max_seqlen_q max_seqlen_k num_heads_q num_heads_kv headdim "
+    "cache_seqlens qkv_dtype=torch.bfloat16 headdim_v=None cu_seqlens_q=None cu_seqlens_k_new=None "
+    "cache_leftpad=None page_size=None max_seqlen_k_new=0 causal=False window_size=(-1,-1) "
+    "attention_chunk=0 has_softcap=False num_splits=0 pack_gqa=None sm_margin=0",
+    flash_attn_combine: "out_partial lse_partial out=None out_dtype=None",
 }
+ATTENTIONS = flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 
 def take(call, *names):
@@ -131,6 +143,70 @@ def test_only_a_cache_must_have_a_contiguous_last_axis(device):
         flash_attn_varlen_func(q[0], k, v, *batch, block_table=int32([[0]], device))
 
 
+@pytest.mark.parametrize("function", ATTENTIONS)
+@pytest.mark.parametrize("softcap", [0.0, 9.0], ids=["common", "other"])
+def test_serving_options_reach_the_operator(function, softcap):
+    """They change no result by more than rounding, so only the operator's arguments show them."""
+    q, k, v = random_qkv((3, 4, 64), (1, 16, 2, 64), "cpu")
+    offsets, used, table = int32([0, 3], "cpu"), int32([16], "cpu"), int32([[0]], "cpu")
+    plan, options = pagewarp.plan(used), {"batch_invariant": True, "softcap": softcap}
+    serving = {"scheduler_metadata": plan, "shared_prefix_len": 16, **options}
+    seen = {}
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, called, types, args=(), kwargs=None):
+            if getattr(called, "namespace", None) == "pagewarp":
+                seen.update(zip((a.name for a in called._schema.arguments), args, strict=True))
+            return called(*args, **kwargs or {})
+
+    with Recorder():
+        if function is flash_attn_func:
+            function(q[None], k, v, **options)
+        elif function is flash_attn_varlen_func:
+            function(q, k, v, offsets, None, 3, 16, seqused_k=used, block_table=table, **serving)
+        else:
+            batch = {"cu_seqlens_q": offsets, "cache_seqlens": used, "page_table": table}
+            function(q, k, v, **batch, max_seqlen_q=3, **serving)
+    assert seen["batch_invariant"]
+    if function is not flash_attn_func:
+        assert seen["plan"] is plan
+        assert (seen["max_seqlen_q"], seen["shared_prefix_len"]) == (3, 16)
+
+
+def test_scheduler_metadata_is_the_plan_after_the_append(device):
+    used = torch.arange(-1, 299, dtype=torch.int32, device=device) * 37
+    offsets = torch.arange(301, dtype=torch.int32, device=device) * 2
+    shapes = 300, 2, 16384, 8, 2, 128, used
+    before = pagewarp.plan(used, queries=2, group_size=4)
+    after = pagewarp.plan(torch.where(used < 0, used, used + 5000), queries=2, group_size=4)
+    assert not torch.equal(before, after)
+    assert torch.equal(get_scheduler_metadata(*shapes, cu_seqlens_k_new=offsets * 2500), before)
+    assert torch.equal(get_scheduler_metadata(*shapes, max_seqlen_k_new=5000), after)
+    packed = {"cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets * 2500, "max_seqlen_k_new": 9000}
+    assert torch.equal(get_scheduler_metadata(*shapes, **packed), after)
+    assert pagewarp.plan(used, queries=2, group_size=4, out=after) is after
+    assert torch.equal(after, before)
+
+
+def test_plans_are_refused_by_the_callers_names():
+    used = int32([5, 9], "cpu")
+    right = {"batch_size": 2, "max_seqlen_q": 1, "max_seqlen_k": 9, "headdim": 64}
+    right |= {"num_heads_q": 4, "num_heads_kv": 2, "cache_seqlens": used, "max_seqlen_k_new": 1}
+    for name, value in [
+        ("cache_seqlens", used[:1]),
+        ("cache_seqlens", used.long()),
+        ("cu_seqlens_q", used),
+        ("cu_seqlens_k_new", used),
+        ("num_heads_q", 3),
+        ("max_seqlen_q", -1),
+        ("window_size", (-2, 0)),
+    ]:
+        with pytest.raises(ValueError, match=rf"^{name}\b"):
+            get_scheduler_metadata(**right | {name: value})
+    with pytest.raises(ValueError, match=r"^out has shape"):
+        pagewarp.plan(used, out=used)
+
+
 def least_call(function):
     """The arguments that `function` cannot do without."""
     q, k, v = random_qkv((1, 3, 4, 64), (1, 5, 2, 64), "cpu")
@@ -139,12 +215,9 @@ def least_call(function):
     return q, k, v
 
 
-@pytest.mark.parametrize("function", SIGNATURES)
+@pytest.mark.parametrize("function", ATTENTIONS)
 def test_what_is_not_implemented_is_refused(function):
-    names = ["qv", "q_descale", "k_descale", "v_descale"]
-    if function is flash_attn_with_kvcache:
-        names += ["k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens", "scheduler_metadata"]
-    for name in names:
+    for name in "qv", "q_descale", "k_descale", "v_descale":
         with pytest.raises(NotImplementedError, match=rf"^{name} "):
             function(*least_call(function), **{name: torch.ones(1)})
 
@@ -158,7 +231,12 @@ def test_what_is_not_implemented_is_refused(function):
         (flash_attn_func, "s_aux", torch.ones(3)),
         (flash_attn_func, "sm_margin", -1),
         (flash_attn_varlen_func, "sm_margin", -1),
-        (flash_attn_varlen_func, "block_table", torch.zeros(1, 1, dtype=torch.int64)),
+        (flash_attn_varlen_func, "block_table", torch.zeros(1, 1, dtype=torch.int16)),
+        (flash_attn_varlen_func, "scheduler_metadata", torch.zeros(3, dtype=torch.int32)),
+        (flash_attn_varlen_func, "shared_prefix_len", -1),
+        (flash_attn_with_kvcache, "scheduler_metadata", torch.zeros(3, dtype=torch.int32)),
+        (flash_attn_with_kvcache, "shared_prefix_len", -1),
+        (flash_attn_with_kvcache, "max_seqlen_q", -1),
         (flash_attn_with_kvcache, "sm_margin", -1),
         (flash_attn_with_kvcache, "cache_seqlens", torch.ones(1, dtype=torch.int64)),
         (flash_attn_with_kvcache, "cache_seqlens", 6),

@@ -32,21 +32,20 @@ def test_an_axis_of_size_one_may_have_any_stride(device, lengths, keys):
 def test_stride_zero(device, name, axis):
     tensors = dict(zip("qkv", random_qkv((3, 70, 4, 64), (3, 200, 2, 64), device), strict=True))
     repeated = tensors[name].narrow(axis, 0, 1).expand_as(tensors[name])
-    out = pagewarp.attention(**tensors | {name: repeated}, causal=True)
-    assert same_bits(
-        out, pagewarp.attention(**tensors | {name: repeated.contiguous()}, causal=True)
-    )
+    arguments = tensors | {"causal": True, "batch_invariant": True}
+    out = pagewarp.attention(**arguments | {name: repeated})
+    assert same_bits(out, pagewarp.attention(**arguments | {name: repeated.contiguous()}))
 
 
 def test_k_and_v_each_have_their_own_strides(device):
-    case = Case(LENGTHS, keys=16)
+    case = Case(LENGTHS, keys=16, batch_invariant=True)
     call, other = Call(case, device), Call(replace(case, strides="head_major"), device)
     assert same_bits(call.run(v=other.arguments["v"]), call.run())
 
 
 @pytest.mark.parametrize("widths", KERNEL_WIDTHS, ids=str)
 def test_every_layout_gives_the_same_bits(device, widths):
-    case = Case(LENGTHS, widths=widths, causal=True)
+    case = Case(LENGTHS, widths=widths, causal=True, batch_invariant=True)
     first = Call(case, device)
     expected = first.live_rows(*first.check())
     layouts = [replace(case, keys=keys) for keys in ["dense", *PAGE_SIZES]]
@@ -70,7 +69,8 @@ def test_cache_batch_idx(device, keys):
 
 @pytest.mark.parametrize("page", [16, 3])
 def test_sequences_may_share_pages(device, page):
-    call = Call(Case(((40, 200), (40, 200)), queries="dense", keys=page), device)
+    case = Case(((40, 200), (40, 200)), queries="dense", keys=page, batch_invariant=True)
+    call = Call(case, device)
     q, table = call.arguments["q"], call.arguments["page_table"]
     out = call.run(q=q[:1].repeat(2, 1, 1, 1), page_table=table[:1].expand(2, -1))
     assert same_bits(out, call.run()[:1].expand_as(out))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from cases import Case, check
+from split_cases import SPLIT
 
 RAGGED = ((131, 131), (0, 9), (5, 0), (1, 203))
 LONG = ((1030, 1030),)
@@ -24,7 +25,7 @@ CASES = {
     "narrow-gather": Case(RAGGED, widths=(136, 40), keys=3, strides="halves"),
     "multicast": Case(LONG, (4, 1), (128, 128), causal=True),
     "multicast-pages": Case(LONG, (4, 1), (256, 256), keys=16, causal=True),
-}
+} | {f"split-{name}": case for name, case in SPLIT.items()}
 
 
 @pytest.mark.memcheck

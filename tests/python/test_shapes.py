@@ -8,7 +8,6 @@ import torch
 import pagewarp
 from cases import KERNEL_WIDTHS, Call, Case, check
 from memory import int32, same_bits, small_integers
-from pagewarp import _ops
 
 # With pages of 16 the GPU loads by TMA, and with pages of 3 it gathers.
 LOAD_PATHS = ["packed", 16, 3]
@@ -74,8 +73,7 @@ def test_these_cases_take_the_paths_they_are_meant_to(widths):
     paths = dict.fromkeys(LONG.values(), "multicast") | {LONG["gathered"]: "gather"}
     paths |= {Case(RAGGED, keys=keys): "gather" if keys == 3 else "TMA" for keys in LOAD_PATHS}
     for case, path in paths.items():
-        call = Call(replace(case, widths=widths), "cuda")
-        description = _ops.describe_attention(*_ops.arguments(**call.arguments))
+        description = Call(replace(case, widths=widths), "cuda").describe()
         assert path in description, case
         assert f"{widths[0]}/{widths[1]}" in description
 
@@ -99,8 +97,9 @@ def test_many_more_pairs_of_tiles_than_sms(device):
 
 
 @pytest.mark.parametrize("sm_margin", [1, 100])
-def test_sm_margin_changes_no_bit(device, sm_margin):
-    call = Call(Case(((1100, 1100), (1000, 90)), (8, 2), causal=True), device)
+def test_sm_margin_changes_no_invariant_bit(device, sm_margin):
+    case = Case(((1100, 1100), (1000, 90)), (8, 2), causal=True, batch_invariant=True)
+    call = Call(case, device)
     assert same_bits(call.run(sm_margin=sm_margin), call.run())
 
 

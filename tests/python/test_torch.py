@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import pagewarp
+from appends import Append, AppendCall
 from cases import Call, Case
-from memory import random_qkv, same_bits
+from memory import int32, randn, random_qkv, same_bits
 from pagewarp import _ops, flash_attn
 
 DENSE = Case(((9, 40), (9, 40)), widths=(64, 32), queries="dense", keys="dense", causal=True)
@@ -24,7 +25,7 @@ def without_nan(call):
 
 def test_the_public_names():
     public = {name for name in vars(pagewarp) if not name.startswith("_")}
-    assert public - {"demo"} == {"attention", "flash_attn"}
+    assert public - {"demo"} == {"append_kv", "attention", "flash_attn", "merge_states", "plan"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
 
 
@@ -35,6 +36,48 @@ def test_opcheck(device, case, return_lse):
     arguments = _ops.arguments(**call.arguments, return_lse=return_lse)
     torch.library.opcheck(_ops.attention, arguments)
     torch.library.opcheck(_ops.attention_out, (*arguments, torch.zeros_like(call.run())))
+
+
+def test_opcheck_of_the_other_operators(device):
+    q, k, v = random_qkv((2, 1, 4, 64), (2, 16, 2, 64), device)
+    new, lse = k[:, :1] + 1, randn(2, 4, 1, device=device, dtype=torch.float32)
+    lengths, out = int32([3, 9], device), torch.zeros_like(q)
+    given = {"q": q, "k": k, "v": v, "new_k": new, "new_v": new, "seqused_k": lengths, "out": out}
+    for operator, changes in [
+        (_ops.common_attention, {}),
+        (_ops.common_attention_out, {}),
+        (_ops.append_and_attend, {"return_lse": True}),
+        (_ops.append_and_attend_out, {}),
+        (
+            _ops.append_kv,
+            {"k": new, "v": new, "k_cache": k, "v_cache": v, "cache_seqlens": lengths},
+        ),
+        (_ops.merge_states, {"outs": [q, q + 1], "lses": [lse, lse + 1], "lse": lse + 2}),
+        (_ops.plan, {"out": pagewarp.plan(lengths), "queries": 1, "group_size": 2}),
+    ]:
+        torch.library.opcheck(operator, _ops.arguments(operator, **given | changes))
+
+
+def test_compile_a_serving_step(device):
+    """K and V are halves of one tensor, which the compiler has to see written twice."""
+
+    def step(append, q):
+        pagewarp.append_kv(**append)
+        caches, lengths = (append["k_cache"], append["v_cache"]), append["cache_seqlens"] + 3
+        batch = {
+            "seqused_k": lengths,
+            "plan": pagewarp.plan(lengths, queries=3),
+            "return_lse": True,
+        }
+        out, lse = pagewarp.attention(q, *caches, **batch)
+        return pagewarp.merge_states([out, -out], [lse, lse - 1])
+
+    case = Append(((0, 3), (0, 3)), tokens="dense", cache="dense", strides="halves", pairs=16)
+    eager, compiled = AppendCall(case, device), AppendCall(case, device)
+    q = randn(2, 3, 2, 64, device=device)
+    results = torch.compile(step, fullgraph=True, backend="aot_eager")(compiled.arguments, q)
+    compiled.assert_appended()
+    assert all(map(same_bits, results, step(eager.arguments, q)))
 
 
 def test_compile(device):
@@ -62,6 +105,18 @@ def test_one_compiled_graph_serves_other_lengths(device):
         qkv = random_qkv((3, queries, 4, 64), (3, keys, 2, 64), device)
         with torch.compiler.set_stance(stance):
             assert same_bits(compiled(*qkv), pagewarp.attention(*qkv, causal=True))
+
+
+def test_one_compiled_graph_serves_other_maximum_lengths(device):
+    compiled = torch.compile(
+        flash_attn.flash_attn_varlen_func, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for stance, tokens in ("default", 9), ("fail_on_recompile", 17):
+        qkv, offsets = random_qkv((tokens, 4, 64), (tokens, 2, 64), device), [0, 2, tokens]
+        batch = {"cu_seqlens_q": int32(offsets, device), "cu_seqlens_k": int32(offsets, device)}
+        with torch.compiler.set_stance(stance):
+            out = compiled(*qkv, **batch, max_seqlen_q=tokens - 2, max_seqlen_k=tokens - 2)
+        assert same_bits(out, pagewarp.attention(*qkv, **batch, max_seqlen_q=tokens - 2))
 
 
 @pytest.mark.parametrize("with_out", [False, True])
@@ -94,13 +149,21 @@ def test_compiled_forward_works_and_backward_raises(device, with_out):
         out.sum().backward()
 
 
-def test_autograd_notices_an_overwritten_out(device):
-    q, k, v = random_qkv((1, 9, 4, 64), (1, 40, 2, 64), device)
-    out = torch.zeros_like(q)
-    product = out * torch.ones_like(out, requires_grad=True)
-    pagewarp.attention(q, k, v, out=out)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        product.sum().backward()
+def test_autograd_notices_what_is_overwritten(device):
+    q, k, v = random_qkv((1, 9, 2, 64), (1, 9, 2, 64), device)
+    lse, empty = torch.zeros(1, 2, 9, device=device), int32([0], device)
+    for write in [
+        lambda x: pagewarp.attention(q, k, v, out=x),
+        lambda x: pagewarp.attention(q, k, v, out=x, return_lse=True),
+        lambda x: pagewarp.merge_states([q], [lse], out=x),
+        lambda x: pagewarp.append_kv(q, q, k, x, cache_seqlens=empty),
+        lambda x: flash_attn.flash_attn_with_kvcache(q, k, x, q, q, cache_seqlens=empty),
+    ]:
+        saved = torch.zeros_like(q)
+        product = saved * torch.ones_like(saved, requires_grad=True)
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.sum().backward()
 
 
 def test_inference_mode(device):

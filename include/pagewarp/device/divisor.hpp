@@ -26,6 +26,8 @@ class Divisor {
     return static_cast<int>(high >> shift_);
   }
 
+  PAGEWARP_HOST_DEVICE constexpr int quotient_up(int n) const { return quotient(n + value_ - 1); }
+
   PAGEWARP_HOST_DEVICE constexpr int remainder(int n) const { return n - quotient(n) * value_; }
 
  private:

@@ -58,7 +58,7 @@ class PagedGather {
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int token = origin.token + own_row(i);
-      const bool live = own_row(i) < View::kRows && origin.live.contains(token);
+      const bool live = has_row(i) && origin.live.contains(token);
       lookup.pages[i] = live ? table_.page_of(origin.sequence, token) : -1;
     }
     return lookup;
@@ -83,7 +83,7 @@ class PagedGather {
     Rows rows{.addresses = {}, .width = width};
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      if (own_row(i) < View::kRows) rows.addresses[i] = address_of(own_row(i));
+      if (has_row(i)) rows.addresses[i] = address_of(own_row(i));
     }
     return rows;
   }
@@ -92,7 +92,7 @@ class PagedGather {
     bool whole = rows.width >= View::kColumns;
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
-      whole &= rows.addresses[i] != nullptr || own_row(i) >= View::kRows;
+      whole &= rows.addresses[i] != nullptr || !has_row(i);
     }
     // One warp's instruction rate limits a gather, so a tile without zeros goes without tests.
     if (__all_sync(kWholeWarp, whole)) {
@@ -107,13 +107,18 @@ class PagedGather {
  private:
   /// The lanes that copy a row together also look it up, so each shuffle names a constant lane.
   PAGEWARP_DEVICE static int own_row(int i) {
-    return i * kWarpThreads + lane_index() % kLanesPerRow * kRowsPerCopy +
-           lane_index() / kLanesPerRow;
+    const int lane = fresh_lane_index();
+    return i * kWarpThreads + (lane % kLanesPerRow * kRowsPerCopy + lane / kLanesPerRow);
+  }
+
+  PAGEWARP_DEVICE static bool has_row(int i) {
+    return (i + 1) * kWarpThreads <= View::kRows || own_row(i) < View::kRows;
   }
 
   template <class IsZeros>
   PAGEWARP_DEVICE static void copy(View tile, const Rows& rows, IsZeros is_zeros) {
-    const int column = lane_index() % kLanesPerRow * kChunkWidth;
+    const int lane = fresh_lane_index();
+    const int column = lane % kLanesPerRow * kChunkWidth;
     PAGEWARP_UNROLL
     for (int row = 0; row < View::kRows; row += kRowsPerCopy) {
       const auto own = reinterpret_cast<uintptr_t>(rows.addresses[row / kWarpThreads]);
@@ -121,7 +126,7 @@ class PagedGather {
           __shfl_sync(kWholeWarp, own, row % kWarpThreads / kRowsPerCopy, kLanesPerRow));
       // Split so that all but a few distinct offsets are immediates.
       const uint32_t destination = tile.address + row / 8 * Layout::kPeriodBytes +
-                                   View::offset(row % 8 + lane_index() / kLanesPerRow, column);
+                                   View::offset(row % 8 + lane / kLanesPerRow, column);
       PAGEWARP_UNROLL
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
         const int at = panel * Layout::kPanelWidth + column;

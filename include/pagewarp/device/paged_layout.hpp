@@ -21,13 +21,18 @@ struct PageTable {
   int64_t row_stride = 0;
   Divisor page_size{};
 
+  /// Only with `ids`.
+  PAGEWARP_HOST_DEVICE const int32_t* entry(int sequence, int token) const {
+    return ids + sequence * row_stride + static_cast<uint32_t>(page_size.quotient(token));
+  }
+
   /// The id is returned as found. The loaders read a page outside the pool as zeros.
   PAGEWARP_HOST_DEVICE int page_of(int sequence, int token) const {
-    return ids == nullptr ? sequence : ids[sequence * row_stride + page_size.quotient(token)];
+    return ids == nullptr ? sequence : *entry(sequence, token);
   }
 
   PAGEWARP_HOST_DEVICE int place_in_page(int token) const {
-    return ids == nullptr ? token : page_size.remainder(token);
+    return token - page_size.quotient(token) * (ids == nullptr ? 0 : page_size.value());
   }
 
   PAGEWARP_HOST_DEVICE Slot locate(int sequence, int token) const {
@@ -49,7 +54,11 @@ struct PagedTensor {
   PAGEWARP_HOST_DEVICE bool holds(int page) const { return Range{0, pages}.contains(page); }
 
   PAGEWARP_HOST_DEVICE int64_t offset(Slot slot, int head) const {
-    return slot.page * page_stride + slot.token * token_stride + head * head_stride;
+    // None is negative, and an unsigned index halves the instructions of a 64-bit product.
+    const auto times = [](int index, int64_t stride) {
+      return static_cast<uint32_t>(index) * static_cast<uint64_t>(stride);
+    };
+    return static_cast<int64_t>(times(head, head_stride) + times(slot.page, page_stride) + times(slot.token, token_stride));
   }
 
   PAGEWARP_HOST_DEVICE char* row(Slot slot, int head) const { return data + offset(slot, head); }

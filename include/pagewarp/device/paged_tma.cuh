@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cuda/ptx>
 
 #include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/device/paged_tensor_map.cuh"
@@ -44,10 +43,12 @@ class PagedTmaLoader {
       : map_(map), table_(table), first_row_(lane_index() * map.box_rows) {
     const int members = greater(__popc(multicast.ranks), 1);
     const int member = __popc(multicast.ranks & ((1U << cluster_rank()) - 1));
+    int turn = lane_index() % members;
     ranks_ = members > 1 ? multicast.ranks : 0;
     PAGEWARP_UNROLL
     for (int panel = 0; panel < Layout::kPanels; ++panel) {
-      const bool mine = first_row_ < View::kRows && (lane_index() + panel) % members == member;
+      const bool mine = first_row_ < View::kRows && turn == member;
+      turn = turn + 1 == members ? 0 : turn + 1;
       panels_ |= uint32_t{mine} << panel;
     }
   }
@@ -65,7 +66,7 @@ class PagedTmaLoader {
   }
 
   /// Starts the copies. `full` completes when the whole tile has landed.
-  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full) const {
+  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full, ptx::L2Policy policy = ptx::L2Policy::normal()) const {
     const TileOrigin& origin = lookup.origin;
     const int token = origin.token + first_row_;
     const int dead_after = token + map_.box_rows - origin.live.end;
@@ -75,7 +76,7 @@ class PagedTmaLoader {
     const CUtensorMap* descriptor = &map_.plain;
     int32_t at[]{0, table_.place_in_page(token), origin.head, lookup.page};
     if (clip != 0 && map_.tensor.holds(lookup.page)) {
-      const uint64_t offset = map_.tensor.offset({lookup.page, at[1] - clip}, origin.head);
+      const uint64_t offset = map_.tensor.offset({lookup.page, at[1]}, origin.head) - clip * map_.tensor.token_stride;
       descriptor = &map_.clipping;
       at[1] = clip;
       at[2] = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;
@@ -86,15 +87,13 @@ class PagedTmaLoader {
     PAGEWARP_UNROLL
     for (int panel = 0; panel < Layout::kPanels; ++panel) {
       if ((panels_ >> panel & 1) == 0) continue;
-      void* destination = __cvta_shared_to_generic(tile.address + panel * Layout::kPanelBytes +
-                                                   first_row_ * Layout::kSpanBytes);
+      const uint32_t destination =
+          tile.address + panel * Layout::kPanelBytes + first_row_ * Layout::kSpanBytes;
       at[0] = origin.column + panel * Layout::kPanelWidth;
       if (ranks_ != 0) {
-        cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                        destination, descriptor, at, full.native(), ranks_);
+        ptx::tma_multicast(destination, descriptor, at, ptx::shared_address(&full), ranks_, policy);
       } else {
-        cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                        destination, descriptor, at, full.native());
+        ptx::tma_load(destination, descriptor, at, ptx::shared_address(&full), policy);
       }
     }
     __syncwarp();

@@ -12,6 +12,8 @@ struct Extent {
   int offset;    ///< Of the first token in use, past the left pad.
   int length;    ///< Tokens in use.
   int reserved;  ///< Slots from `offset` on that belong to this entry, in use or not.
+
+  friend bool operator==(const Extent&, const Extent&) = default;
 };
 
 enum class Packing {

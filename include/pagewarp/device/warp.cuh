@@ -4,6 +4,7 @@
 #include <cuda/ptx>
 
 #include "pagewarp/device/portable.hpp"
+#include "pagewarp/device/ptx.cuh"
 
 namespace pagewarp {
 
@@ -13,6 +14,14 @@ inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 PAGEWARP_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+
+/// The same, but read anew, so that the compiler keeps nothing derived from it across a loop. For
+/// code that has instructions to spare and no registers.
+PAGEWARP_DEVICE int fresh_lane_index() {
+  uint32_t thread = threadIdx.x;
+  ptx::pin(thread);
+  return thread % kWarpThreads;
+}
 
 /// The shuffle tells the compiler that the value is uniform, so what follows from it can live in
 /// uniform registers. The whole warp must call it.

@@ -1,0 +1,54 @@
+// The dispatcher's stack, which holds an operator's arguments and then receives its results.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <optional>
+#include <vector>
+
+#include "tensors.hpp"
+
+namespace pagewarp::binding {
+
+/// Takes ownership of the arguments, one after another. Take them all before checking any, so that
+/// a refusal leaks no tensor.
+class Stack {
+ public:
+  explicit Stack(StableIValue* values) : arguments_(values), results_(values) {}
+
+  template <class T>
+  T take() {
+    return torch::stable::detail::to<T>(*arguments_++);
+  }
+
+  TorchTensor take_tensor() { return TorchTensor(take<AtenTensorHandle>()); }
+
+  TorchTensor take_optional_tensor() {
+    return TorchTensor(take<std::optional<AtenTensorHandle>>().value_or(nullptr));
+  }
+
+  std::vector<TorchTensor> take_tensors() {
+    const auto handles = take<std::vector<AtenTensorHandle>>();
+    return {handles.begin(), handles.end()};
+  }
+
+  template <class T>
+  void give(const T& result) {
+    *results_++ = torch::stable::detail::from(result);
+  }
+
+  void give_tensor(TorchTensor result) { give(result.release()); }
+
+ private:
+  const StableIValue* arguments_;
+  StableIValue* results_;
+};
+
+/// An operator's function, in the form that `library.impl` takes.
+template <void (*kOperator)(Stack&)>
+void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Stack stack(values);
+  kOperator(stack);
+}
+
+}  // namespace pagewarp::binding

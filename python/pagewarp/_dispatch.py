@@ -1,0 +1,89 @@
+"""Picks the operator for an attention call. This runs at every call, so it is written for speed.
+
+The checks and the work are left to C++. Arguments travel by position, because Python passes a call
+with as many keywords as `pagewarp.attention` has through a dictionary.
+"""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from pagewarp import _autograd, _ops
+
+# Outside a tracer, which could not follow it, an operator's `_op` saves a Python frame.
+_common_attention = _ops.common_attention._op
+_common_attention_out = _ops.common_attention_out._op
+
+
+def attend(
+    common: tuple[Any, ...],
+    out: Tensor | None,
+    return_lse: bool,
+    sinks: Tensor | None,
+    window: tuple[int, int],
+    chunk: int,
+    softcap: float,
+    sm_margin: int,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    validate: bool = False,
+    new_tokens: tuple[Any, ...] | None = None,
+) -> Any:
+    """`common` and `new_tokens` are groups of the operators' arguments, in their schemas' order."""
+    tracked = is_grad_enabled() and (
+        common[0].requires_grad
+        or common[1].requires_grad
+        or common[2].requires_grad
+        or (sinks is not None and sinks.requires_grad)
+        or (out is not None and out.requires_grad)
+        or (new_tokens is not None and _autograd.is_wanted(*new_tokens[:4]))
+    )
+    traced = is_compiling()
+    if (
+        not (tracked or traced or return_lse or chunk or softcap or sm_margin or validate)
+        and window == (-1, -1)
+        and sinks is cu_seqlens_k is seqused_q is cache_leftpad is cache_batch_idx is None
+        and new_tokens is None
+    ):
+        if out is None:
+            return _common_attention(*common)
+        _common_attention_out(*common, out)
+        _ops.mark_written(out)
+        return out
+
+    left, right = _ops.window_sides(window)
+    arguments = (
+        *common, sinks, cu_seqlens_k, seqused_q, cache_leftpad, cache_batch_idx, left, right, chunk,
+        softcap, sm_margin, validate, return_lse,
+    )  # fmt: skip
+    if tracked:
+        run = partial(_run, arguments, new_tokens, out, traced)
+        results = _autograd.forward_only(
+            "pagewarp.attention", run, arguments + (new_tokens or ()), out
+        )
+    else:
+        results = _run(arguments, new_tokens, out, traced)
+    return results if return_lse else results[0]
+
+
+def _run(
+    arguments: tuple[Any, ...], new_tokens: tuple[Any, ...] | None, out: Tensor | None, traced: bool
+) -> tuple[Tensor, Tensor]:
+    if new_tokens is None:
+        operator, written = _ops.attention if out is None else _ops.attention_out, arguments[:0]
+    else:
+        operator = _ops.append_and_attend if out is None else _ops.append_and_attend_out
+        arguments, written = arguments + new_tokens, arguments[1:3]  # k and v
+
+    call = operator if traced else operator._op
+    if out is None:
+        out, lse = call(*arguments)
+    else:
+        lse, written = call(*arguments, out), (*written, out)
+    if written:
+        _ops.mark_written(*written)
+    return out, lse

@@ -1,0 +1,18 @@
+// From the caller's arguments to an AppendProblem, through every check that needs no contents.
+#pragma once
+
+#include "attention/cache/append_problem.hpp"
+#include "pagewarp/append.hpp"
+
+namespace pagewarp {
+
+/// What refusals call the new tokens. Beside attention's arguments, `k` and `v` are the cache.
+struct AppendNames {
+  const char* k = "k";
+  const char* v = "v";
+  const char* offsets = "cu_seqlens";
+};
+
+AppendProblem make_append_problem(const AppendArgs& args, const AppendNames& names);
+
+}  // namespace pagewarp

@@ -1,0 +1,97 @@
+#include "attention/forward/choice.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+
+#include "attention/forward/shapes.hpp"
+#include "plan/sequence.hpp"
+
+namespace pagewarp::gpu::fwd {
+namespace {
+
+/// A warp issues boxes one after another, and with fewer rows than this cannot keep up.
+constexpr int kMinBoxRows = 8;
+
+/// A team idles one CTA on a sequence's odd tile, and both walk the keys of either. Multicast wins
+/// that back only on sequences of at least this many tiles.
+constexpr int kMinTilesToMulticast = 16;
+
+constexpr int kElementBytes = 2;
+
+static_assert(kShapes.back().head_dim == kMaxHeadDim && kShapes.back().value_dim == kMaxHeadDim);
+
+int narrowest_shape(const Problem& problem) {
+  const auto* shape = std::ranges::find_if(kShapes, [&](const Shape& candidate) {
+    return candidate.head_dim >= problem.k.width && candidate.value_dim >= problem.v.width;
+  });
+  return static_cast<int>(shape - kShapes.begin());
+}
+
+/// The tallest box that PagedTmaLoader's conditions allow whatever the lengths are, or 0.
+int tallest_box(const Problem& problem, int block_keys) {
+  if (problem.k.pages == 0 || problem.k.page_size == 0) return 0;  // No descriptor can be empty.
+  int rows = block_keys;
+  if (problem.page_table.ids != nullptr) {
+    if (problem.keys.left_pad != nullptr) return 0;  // Blocks would start anywhere in a page.
+    rows = std::gcd(rows, problem.k.page_size);
+  }
+  // No box may have dead rows at both ends. So a chunk must start on a box's edge, and the keys
+  // that a window leaves live, at least left + 1 of them, must not fit strictly inside a box.
+  if (problem.mask.chunked) rows = std::gcd(rows, problem.mask.chunk.value());
+  while (rows > problem.mask.left + 2 && rows % 2 == 0) rows /= 2;
+  return rows % kMinBoxRows == 0 ? rows : 0;
+}
+
+/// HBM is up to 7% faster when a token's heads, which lie side by side, are read at the same time.
+/// Gangs leave the remainder of the SMs off the line, so they stay small on few SMs.
+int gang_size(const Problem& problem, int sms) {
+  constexpr int kLargestGang = 8;
+  constexpr int kSmsPerIdleOne = 16;
+  if (problem.k.head_stride > problem.k.token_stride && problem.k.page_size > 1) return 1;
+  int gang = std::gcd(problem.k.heads, kLargestGang);
+  while (sms % gang * kSmsPerIdleOne > sms) gang /= 2;
+  return gang;
+}
+
+}  // namespace
+
+Tiling plain_tiling(const Problem& problem) {
+  const Shape& shape = kShapes.at(narrowest_shape(problem));
+  return {.rows = shape.tile_rows(), .keys = shape.block_keys, .team = 1, .cached_keys = 0};
+}
+
+Choice choose(const Problem& problem, int sms, int l2_bytes) {
+  sms = std::min(sms, Schedule::kMaxWorkers);
+  Tiling tiling = plain_tiling(problem);
+  const int box_rows = tallest_box(problem, tiling.keys);
+
+  const int64_t rows = int64_t{problem.q.pages} * problem.q.page_size * problem.group.value();
+  const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
+  const bool multicast =
+      box_rows > 0 && sms > 1 && rows / tiling.rows >= int64_t{kMinTilesToMulticast} * sequences;
+  tiling.team = multicast ? 2 : 1;
+  tiling.gang = multicast ? 1 : gang_size(problem, sms);
+  // L2 is two halves, and a line that SMs of both halves read is kept in each.
+  tiling.cached_keys = l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
+
+  return {.shape = narrowest_shape(problem),
+          .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
+          .box_rows = box_rows,
+          .schedule = make_schedule(problem, tiling, sms / tiling.team)};
+}
+
+std::string describe(const Choice& choice) {
+  using std::to_string;
+  const Shape& shape = kShapes.at(choice.shape);
+  const Route route = choice.schedule.route;
+  const std::string work = route == Route::line ? "decode" : route == Route::tickets ? "prefill" : "prefill and decode";
+  std::string text = "wgmma " + work + ", widths " + to_string(shape.head_dim) + "/" +
+                     to_string(shape.value_dim) + ", tiles of " + to_string(shape.tile_rows()) +
+                     " x " + to_string(shape.block_keys) + ", ";
+  if (choice.path == LoadPath::gather) return text + "cp.async gather";
+  text += "TMA boxes of " + to_string(choice.box_rows) + " rows";
+  return choice.schedule.tiling.team > 1 ? text + ", multicast" : text;
+}
+
+}  // namespace pagewarp::gpu::fwd

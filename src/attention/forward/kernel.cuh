@@ -1,0 +1,109 @@
+// The forward kernel, for prefill and decode alike: persistent, one CTA an SM, with one producer
+// warpgroup and two or three consumers. Under multicast two CTAs form a team, on neighbouring tiles.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "attention/forward/consumer.cuh"
+#include "attention/forward/launch.hpp"
+#include "attention/forward/params.cuh"
+#include "attention/forward/producer.cuh"
+#include "runtime/cuda.hpp"
+
+namespace pagewarp::gpu::fwd {
+
+template <class Config>
+PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& shared) {
+  using Gather = PagedGather<typename Config::KeyTile::View>;
+  using Tma = PagedTmaLoader<typename Config::KeyTile::View>;
+  const int team = params.schedule.tiling.team;
+  const int fill_arrivals = params.path == LoadPath::gather ? Gather::kArrivals : Tma::kArrivals;
+
+  for (auto& pipeline : shared.query_pipelines) pipeline.init(Gather::kArrivals, kWarpgroupWarps);
+  shared.key_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
+  shared.value_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
+  shared.queue.pipeline.init(1, kLoaderWarps + Config::kConsumerWarps);
+  shared.queue.wanted.init(team);
+  shared.queue.drawn_sent.init(1);
+  fence_barrier_init();
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    forward_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+
+  if (threadIdx.x == 0) init_barriers(params, shared);
+  if (threadIdx.x == kWarpThreads && params.path == LoadPath::tma) {
+    params.key_map.prefetch();
+    params.value_map.prefetch();
+  }
+  sync_cluster();
+  ptx::allow_next_grid();
+  if (params.schedule.route == Route::tickets) {
+    ptx::wait_for_earlier_grids();
+  } else {
+    ShareFinder(params.problem, params.schedule, shared.queue).run();
+  }
+
+  const int warp = warp_index();
+  if (warp < kWarpgroupWarps) {
+    ptx::shrink_registers<Config::kProducerRegisters>();
+    produce(params, shared, warp);
+  } else {
+    ptx::grow_registers<Config::kConsumerRegisters>();
+    Consumer<Config>(params, shared, warp / kWarpgroupWarps - 1).run();
+  }
+
+  // A CTA's shared memory must outlive its partner's last arrival there.
+  if (params.schedule.tiling.team > 1) sync_cluster();
+}
+
+template <class Config>
+void launch_config(const Problem& problem, const Choice& choice, const DevicePlan& plan,
+                   cudaStream_t stream) {
+  constexpr size_t kMaxSharedBytes = 227 * 1024;
+  static_assert(sizeof(SharedMemory<Config>) <= kMaxSharedBytes);
+
+  const Schedule& schedule = choice.schedule;
+  Params params{.key_map = {},
+                .value_map = {},
+                .path = choice.path,
+                .problem = problem,
+                .logits = LogitMap::of(problem),
+                .schedule = schedule,
+                .plan = plan,
+                .states = {plan.states, schedule.state_floats, problem.v.width}};
+  if (choice.path == LoadPath::tma) {
+    const auto fetch = [&](const PagedTensor& tensor) {
+      const size_t run_bytes = schedule.tiling.gang * tensor.width * sizeof(typename Config::Element);
+      return run_bytes % 256 == 0 ? L2Fetch::bytes_256 : L2Fetch::bytes_128;
+    };
+    params.key_map = encode_paged_tensor_map<typename Config::KeyTile::View>(problem.k, choice.box_rows, fetch(problem.k));
+    params.value_map = encode_paged_tensor_map<typename Config::ValueTile::View>(problem.v, choice.box_rows, fetch(problem.v));
+  }
+  void* arguments[]{&params};
+  launch_dependent(reinterpret_cast<const void*>(forward_kernel<Config>),
+                   {.ctas = schedule.teams * schedule.tiling.team,
+                    .threads = Config::kThreads,
+                    .cluster_ctas = schedule.tiling.team,
+                    .shared_bytes = sizeof(SharedMemory<Config>)},
+                   arguments, stream);
+}
+
+template <class T, size_t... kIndex>
+constexpr auto launchers(std::index_sequence<kIndex...>) {
+  return std::array{&launch_config<Config<T, kIndex>>...};
+}
+
+/// Instantiates every row of `kShapes` for `T`, and launches the chosen one.
+template <class T>
+void launch(const Problem& problem, const Choice& choice, const DevicePlan& plan,
+            cudaStream_t stream) {
+  constexpr auto kLaunchers = launchers<T>(std::make_index_sequence<kShapes.size()>{});
+  kLaunchers[choice.shape](problem, choice, plan, stream);
+}
+
+}  // namespace pagewarp::gpu::fwd

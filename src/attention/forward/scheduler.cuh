@@ -1,0 +1,140 @@
+// The scheduler warp: makes the CTA's work items, first from its share of the line and then from
+// the tickets that it draws, and queues them for the other warps.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "attention/forward/params.cuh"
+#include "attention/forward/survey.cuh"
+#include "attention/forward/work_queue.cuh"
+#include "plan/collectives.cuh"
+#include "plan/line.hpp"
+#include "plan/tickets.hpp"
+
+namespace pagewarp::gpu::fwd {
+
+class Scheduler {
+ public:
+  PAGEWARP_DEVICE Scheduler(const Params& params, WorkQueue& queue)
+      : params_(params), queue_(queue), writer_(queue.pipeline) {}
+
+  PAGEWARP_DEVICE void run() {
+    const Route route = params_.schedule.route;
+    if (route != Route::tickets) stream_share();
+    if (cluster_rank() == 0) store_merge(route);
+    if (route != Route::line) redeem_tickets(route == Route::both ? queue_.share.streamers : 0);
+    publish(0, [](QueuedItem& item) { item = {}; });
+  }
+
+ private:
+  PAGEWARP_DEVICE void stream_share() {
+    const Problem& problem = params_.problem;
+    const Schedule& schedule = params_.schedule;
+    LineCutter& cutter = queue_.share.cutter;
+    if (queue_.share.has_first_item) publish(0, [](QueuedItem&) {});
+    while (!cutter.done()) {
+      // The lanes look at 32 sequences at once, to pass quickly over those that are not on the line.
+      const Sequence sequence =
+          read_sequence(problem, lesser(cutter.sequence() + lane_index(), sequence_count(problem) - 1));
+      const unsigned on_line = __ballot_sync(kWholeWarp, Stretch::of(problem, schedule, sequence).blocks > 0);
+      if (on_line == 0) {
+        if (lane_index() == 0) cutter.skip(kWarpThreads);
+        __syncwarp();
+        continue;
+      }
+      publish(__ffs(on_line) - 1, [&](QueuedItem& item) {
+        cutter.skip(lane_index());
+        // From here on the sequence is read back as needed: this warp has no registers to hold it.
+        item.sequence = sequence;
+        ptx::forget_memory();
+        queue_.cut(problem, schedule, item.sequence, cutter, item);
+      });
+    }
+  }
+
+  /// Hands the merge kernel what the share has left open, if anything. A word to a lane.
+  PAGEWARP_DEVICE void store_merge(Route route) const {
+    static_assert(sizeof(Merge) <= kWarpThreads * sizeof(int));
+    if (lane_index() < sizeof(Merge) / sizeof(int)) {
+      const int word = reinterpret_cast<const int*>(&queue_.share.merge)[lane_index()];
+      reinterpret_cast<int*>(&params_.plan.merges[team_index()])[lane_index()] = route == Route::tickets ? 0 : word;
+    }
+    __syncwarp();
+  }
+
+  /// The teams that do not stream have the first tickets without drawing.
+  PAGEWARP_DEVICE void redeem_tickets(int streamers) {
+    const DevicePlan& plan = params_.plan;
+    const int dealt = params_.schedule.teams - streamers;
+    int entry = 0;
+    int64_t ticket = team_index() - streamers;
+    for (bool draws = ticket < 0;; draws = true) {
+      if (draws) ticket = dealt + (cluster_rank() == 0 ? draw() : receive());
+      if (ticket >= plan.counters->tickets) return;
+      entry = seek_entry(entry, ticket);
+      publish(0, [&](QueuedItem& item) {
+        const Problem& problem = params_.problem;
+        const Schedule& schedule = params_.schedule;
+        item = {redeem_ticket(problem, schedule, plan.entries[entry], ticket, cluster_rank()), Source::ticket};
+        ptx::forget_memory();
+        narrow_to_piece(problem, schedule, plan.entries[entry], ticket, cluster_rank(), item, plan.merges);
+      });
+    }
+  }
+
+  /// The entry that holds `ticket`. Tickets only rise, so it is usually close to the last.
+  PAGEWARP_DEVICE int seek_entry(int entry, int64_t ticket) const {
+    for (;; entry += kWarpThreads) {
+      const int index = lesser(entry + lane_index(), sequence_count(params_.problem) - 1);
+      const unsigned past = __ballot_sync(kWholeWarp, params_.plan.entries[index].end_ticket > ticket);
+      if (past != 0) return entry + __ffs(past) - 1;
+    }
+  }
+
+  /// Draws as late as the loaders allow: work taken early cannot go to a team that runs dry first.
+  PAGEWARP_DEVICE int64_t draw() {
+    if (notice_due_) {
+      queue_.wanted.wait(parity_);
+      parity_ ^= 1;
+    }
+    int64_t drawn = 0;
+    if (lane_index() == 0) {
+      drawn = atomicAdd(&params_.plan.counters->drawn, 1);
+      // The partner has read the last one, or its key loader would not have asked.
+      if (params_.schedule.tiling.team > 1) {
+        cuda::ptx::st_async(in_partner(&queue_.drawn), drawn, in_partner(queue_.drawn_sent.native()));
+      }
+    }
+    return from_lane(drawn, 0);
+  }
+
+  PAGEWARP_DEVICE int64_t receive() {
+    if (lane_index() == 0) queue_.drawn_sent.arrive_expecting(sizeof(queue_.drawn));
+    queue_.drawn_sent.wait(parity_);
+    parity_ ^= 1;
+    return from_lane(queue_.drawn, 0);
+  }
+
+  /// Has one lane write the next item, in place.
+  template <class Write>
+  PAGEWARP_DEVICE void publish(int lane, Write write) {
+    const auto [stage, full] = writer_.acquire();
+    if (lane_index() == lane) write(queue_.items[stage]);
+    full.arrive_as_warp();
+    notice_due_ = true;
+  }
+
+  template <class T>
+  PAGEWARP_DEVICE static T* in_partner(T* own) {
+    return static_cast<T*>(__cluster_map_shared_rank(own, 1));
+  }
+
+  const Params& params_;
+  WorkQueue& queue_;
+  PipelineWriter<WorkQueue::kStages> writer_;
+  bool notice_due_ = false;  ///< Whether the key loaders have an item to give notice of.
+  uint32_t parity_ = 0;      ///< Of the one barrier that this CTA's draws wait on.
+};
+
+}  // namespace pagewarp::gpu::fwd

@@ -1,0 +1,66 @@
+// What passes between the scheduler and every other warp, in shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/fragment.cuh"
+#include "pagewarp/device/pipeline.cuh"
+#include "plan/collectives.cuh"
+#include "plan/survey.hpp"
+
+namespace pagewarp::gpu::fwd {
+
+/// The scheduler draws a ticket after each item that is not from the middle of a share.
+enum class Source { line, end_of_share, ticket };
+
+/// One with no blocks ends the queue.
+struct QueuedItem : WorkItem {
+  Source source;
+
+  PAGEWARP_DEVICE bool is_work() const { return !blocks.empty(); }
+
+  /// False for the item that ends the queue, too.
+  PAGEWARP_DEVICE bool has_rows_for(const Problem& problem, int consumer) const {
+    return reserved_rows(problem) > consumer * kFragmentRows;
+  }
+};
+
+/// The CTA's part of the line. It lives here because the scheduler has no registers to keep it in.
+struct ShareState {
+  int streamers;
+  bool has_first_item;  ///< It is cut already, and lies in the queue's first stage.
+  LineCutter cutter;
+  Merge merge;
+};
+
+struct WorkQueue {
+  /// Enough that the ring never holds the loaders back, even when each item is a single block.
+  static constexpr int kStages = 8;
+
+  QueuedItem items[kStages];
+  Pipeline<kStages> pipeline;
+  Barrier wanted;      ///< In the team's first CTA: every key loader nears the end of its item.
+  Barrier drawn_sent;  ///< In its second CTA: `drawn` has come.
+  int64_t drawn;
+  CtaSums<Survey> sums;
+  ShareState share;
+  uint4 discard[kWarpThreads];  ///< Where prefetches land.
+
+  PAGEWARP_DEVICE void cut(const Problem& problem, const Schedule& schedule, const Sequence& sequence,
+                           LineCutter& cutter, QueuedItem& item) {
+    cutter.cut(problem, schedule, sequence, cluster_rank(), item, share.merge);
+    item.source = cutter.done() ? Source::end_of_share : Source::line;
+  }
+
+  /// Calls `work(item)` for every item of the CTA. A whole warp makes the call.
+  template <class Work>
+  PAGEWARP_DEVICE void for_each(Work work) {
+    PipelineReader reader(pipeline);
+    for (int stage = reader.wait(); items[stage].is_work(); stage = reader.wait()) {
+      work(items[stage]);
+      reader.release(stage);
+    }
+  }
+};
+
+}  // namespace pagewarp::gpu::fwd

@@ -1,0 +1,145 @@
+// What a plan costs: the size of its workspace, and how evenly it loads the teams.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "support/simulation.hpp"
+
+namespace pagewarp::test {
+namespace {
+
+size_t state_bytes(const Problem& problem, const Workers& workers) {
+  size_t bytes = 0;
+  for_each_pass(problem, workers.tiling.keys, [&](const Problem& pass) {
+    bytes = std::max(bytes, make_schedule(pass, workers.tiling, workers.teams).state_bytes());
+  });
+  return bytes;
+}
+
+TEST(Schedule, StatesFitTheBudgetWhateverTheLengthsAndTeams) {
+  for (int seed = 0; seed < 20'000; ++seed) {
+    Random random(seed);
+    BatchSpec spec = random_spec(random);
+    const Tiling tiles = random_tiles(random, spec);
+    const Batch batch(spec);
+    // A schedule reads no array, so the shapes can grow past them.
+    Problem problem = batch.problem;
+    const bool packed = spec.packing == Packing::packed;
+    problem.batch = random.between(1, random.pick({4, 300, 10'000}));
+    problem.q.pages = packed ? 1 : problem.batch;
+    problem.q.page_size =
+        random.between(1, random.pick({1, 8, 800})) * (packed ? problem.batch : 1);
+    problem.keys.capacity = random.pick({1000, kLongContext, kMaxTokens});
+
+    const size_t bytes = state_bytes(problem, {tiles, 1});
+    const size_t eight_tokens = 8 * sizeof(float) * problem.q.heads * (spec.value_dim + 8);
+    ASSERT_LE(bytes, (63 << 20) + (spec.prefix > 0 ? eight_tokens * problem.batch : 0)) << seed;
+    ASSERT_EQ(bytes, state_bytes(problem, random_workers(random, tiles, spec.kv_heads))) << seed;
+  }
+}
+
+cpu::Plan plan_for(const Batch& batch, const Workers& workers) {
+  return {batch.problem, make_schedule(batch.problem, workers.tiling, workers.teams)};
+}
+
+int64_t blocks_in(const std::vector<WorkItem>& job) {
+  return std::transform_reduce(job.begin(), job.end(), int64_t{0}, std::plus(),
+                               [](const WorkItem& item) { return item.blocks.size(); });
+}
+
+TEST(Schedule, NoShareOfTheLineIsLongerThanItsPart) {
+  for (int seed = 0; seed < 500; ++seed) {
+    Random random(seed);
+    BatchSpec spec = random_spec(random);
+    for (Request& request : spec.requests) request.queries = random.between(1, 6);
+    spec.max_queries = 6;
+    const Workers workers = random_workers(random, random_tiles(random, spec), spec.kv_heads);
+    const Batch batch(spec);
+    cpu::Plan plan = plan_for(batch, workers);
+
+    int64_t total = 0;
+    int64_t longest = 0;
+    int longest_item = 0;
+    for (const auto& job : jobs_of(plan)) {
+      total += blocks_in(job);
+      longest = std::max(longest, blocks_in(job));
+      for (const WorkItem& item : job) longest_item = greater(longest_item, item.blocks.size());
+    }
+    if (plan.tickets() > 0) continue;
+    const int teams = workers.teams - workers.teams % workers.tiling.gang;
+    // A segment cannot be cut, so the last one that a share begins may run over its end.
+    const int overrun = spec.batch_invariant ? longest_item - 1 : 0;
+    ASSERT_LE(longest, (total + teams - 1) / teams + overrun) << "seed " << seed;
+  }
+}
+
+/// The part of the call for which the average team is busy, if a ticket goes to the first one free.
+double utilisation(const BatchSpec& spec) {
+  const Batch batch(spec);
+  cpu::Plan plan = plan_for(batch, kH100);
+  std::vector<int64_t> busy(kH100.teams);
+  for (const auto& job : jobs_of(plan)) *std::ranges::min_element(busy) += blocks_in(job);
+  return std::reduce(busy.begin(), busy.end(), 0.0) / kH100.teams /
+         static_cast<double>(std::ranges::max(busy));
+}
+
+TEST(Schedule, UnevenBatchesKeepTheTeamsBusy) {
+  const auto beside_decodes = [](Request request) {
+    BatchSpec spec{.requests = {127, {1, 4096}}, .kv_heads = 8, .group = 4, .mask = {.right = 0}};
+    spec.requests.push_back(request);
+    return spec;
+  };
+  EXPECT_GT(utilisation(beside_decodes({1, kLongContext})), 0.99);
+  EXPECT_GT(utilisation(beside_decodes({2048, 8192})), 0.85);
+  EXPECT_GT(utilisation(beside_decodes({64, kLongContext})), 0.75);
+  EXPECT_GT(utilisation({.requests = {{256, kLongContext}}}), 0.95);
+  EXPECT_GT(utilisation({.requests = {{1, kLongContext}}, .kv_heads = 8, .batch_invariant = true}),
+            0.9);
+}
+
+TEST(Schedule, CostlyTicketsComeFirst) {
+  for (int seed = 0; seed < 200; ++seed) {
+    Random random(seed);
+    BatchSpec spec{.requests = std::vector<Request>(20), .batch_invariant = true};
+    for (Request& request : spec.requests) request = {200, 1 << random.between(0, 20)};
+    const Batch batch(spec);
+    cpu::Plan plan = plan_for(batch, kH100);
+    const auto cost_class = [](const auto& job) {
+      return std::bit_width<uint64_t>(blocks_in(job));
+    };
+    ASSERT_EQ(plan.tickets(), 40);
+    ASSERT_TRUE(std::ranges::is_sorted(jobs_of(plan), std::greater(), cost_class)) << seed;
+  }
+}
+
+Problem at_the_limits(int queries) {
+  Problem problem{
+      .batch = 4096, .queries = {.capacity = queries}, .keys = {.capacity = kMaxTokens}};
+  problem.cache_rows = problem.q.pages = problem.batch;
+  problem.q.page_size = queries;
+  problem.q.heads = problem.k.heads = kMaxQueryRows / kMaxTokens;
+  return problem;
+}
+
+TEST(Schedule, CountsTicketsPastThirtyTwoBits) {
+  const Problem problem = at_the_limits(kMaxTokens);
+  cpu::Plan plan(problem, make_schedule(problem, kH100.tiling, kH100.teams));
+  ASSERT_EQ(plan.tickets(), int64_t{problem.batch} * kMaxQueryRows / kH100.tiling.rows);
+  EXPECT_EQ(plan.redeem(0, 0).first_row, kMaxTokens - kH100.tiling.rows);
+  EXPECT_EQ(plan.redeem(plan.tickets() - 1, 0).first_row, 0);
+}
+
+TEST(Schedule, CountsTheLinePastThirtyTwoBits) {
+  const Problem problem = at_the_limits(1);
+  for (const int teams : {1, 7, kH100.teams}) {
+    cpu::Plan plan(problem, make_schedule(problem, kH100.tiling, teams));
+    int64_t blocks = 0;
+    for (const auto& job : jobs_of(plan)) blocks += blocks_in(job);
+    EXPECT_EQ(blocks, int64_t{problem.batch} * problem.k.heads * kMaxTokens / kH100.tiling.keys);
+  }
+}
+
+}  // namespace
+}  // namespace pagewarp::test
