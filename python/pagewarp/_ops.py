@@ -23,6 +23,8 @@ def _operator(name: str, results: Callable[..., object] = lambda **_: None) -> A
         return results(**given)
 
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    # The public functions deal with gradients, and autograd's own fallback costs a microsecond.
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return operator
 
 

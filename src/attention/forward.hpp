@@ -17,7 +17,8 @@ struct Launch {
   int sm_margin;
 };
 
-/// Enqueues the kernel that writes `kStartHints` hints. The problem needs only its lengths and mask.
+/// Enqueues the kernel that writes `kStartHints` hints. The problem needs only its lengths and
+/// mask.
 void find_start_hints(const Problem& problem, int32_t* hints, const Launch& launch);
 
 size_t forward_workspace_bytes(const Problem& problem);

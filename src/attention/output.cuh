@@ -25,7 +25,8 @@ PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& sta
     const int row = first_row + fragment_row(r);
     // Rows not in use, and columns past the width, fold whatever is there: they are never stored.
     const int state = row < item.used_rows(problem) ? item.prior_state + row : 0;
-    const auto* own = reinterpret_cast<const float2*>(states.sums(state)) + fresh_lane_index() % kQuadThreads;
+    const auto* own =
+        reinterpret_cast<const float2*>(states.sums(state)) + fresh_lane_index() % kQuadThreads;
     const float2 total = *states.total(state);
     const Fold fold({total.x, total.y}, totals.of[r]);
     totals.of[r] = fold.total();
@@ -40,19 +41,22 @@ PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& sta
 
 /// All four lanes of a row store its total, so that a thread only ever reads back its own stores.
 template <int kWidth>
-PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states, const WorkItem& item,
-                                  int first_row, const Accumulator<kWidth>& output,
+PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
+                                  const WorkItem& item, int first_row,
+                                  const Accumulator<kWidth>& output,
                                   const PerRow<RowTotal>& totals) {
   PAGEWARP_UNROLL
   for (int r = 0; r < kRowsPerThread; ++r) {
     const int row = first_row + fragment_row(r);
     const bool used = row < item.used_rows(problem);
     const int state = item.result_state + row;
-    auto* own = reinterpret_cast<float2*>(states.sums(state) + fresh_lane_index() % kQuadThreads * 2);
+    auto* own =
+        reinterpret_cast<float2*>(states.sums(state) + fresh_lane_index() % kQuadThreads * 2);
     ptx::store_if(used, states.total(state), {totals.of[r].reference, totals.of[r].sum});
     PAGEWARP_UNROLL
     for (int c = 0; c < output.kColumnsPerThread; c += 2) {
-      ptx::store_if(used && c * kQuadThreads < states.width, own + 2 * c, {output(r, c), output(r, c + 1)});
+      ptx::store_if(used && c * kQuadThreads < states.width, own + 2 * c,
+                    {output(r, c), output(r, c + 1)});
     }
   }
 }
@@ -104,7 +108,10 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
 }
 
 template <class T, int kWidth>
-PAGEWARP_DEVICE void write_output(const Problem& problem, const States& states, const WorkItem& item, int first_row, const Accumulator<kWidth>& output, const PerRow<RowTotal>& totals) {
+PAGEWARP_DEVICE void write_output(const Problem& problem, const States& states,
+                                  const WorkItem& item, int first_row,
+                                  const Accumulator<kWidth>& output,
+                                  const PerRow<RowTotal>& totals) {
   if (item.result_state != kNoState) {
     write_states(problem, states, item, first_row, output, totals);
   } else {

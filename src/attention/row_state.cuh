@@ -28,7 +28,9 @@ struct States {
   int width;
 
   PAGEWARP_DEVICE float* sums(int state) const { return data + int64_t{state} * stride; }
-  PAGEWARP_DEVICE float2* total(int state) const { return reinterpret_cast<float2*>(sums(state) + width); }
+  PAGEWARP_DEVICE float2* total(int state) const {
+    return reinterpret_cast<float2*>(sums(state) + width);
+  }
 };
 
 PAGEWARP_DEVICE float natural_exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
@@ -43,7 +45,9 @@ class Fold {
   PAGEWARP_DEVICE Fold(RowTotal earlier, RowTotal later) {
     const float reference = fmaxf(earlier.reference, later.reference);
     // The test also covers two references of -inf.
-    const auto weight = [&](float own) { return own == reference ? 1 : natural_exp(own - reference); };
+    const auto weight = [&](float own) {
+      return own == reference ? 1 : natural_exp(own - reference);
+    };
     earlier_weight_ = weight(earlier.reference);
     later_weight_ = weight(later.reference);
     total_ = {reference, (*this)(earlier.sum, later.sum)};

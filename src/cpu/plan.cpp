@@ -76,7 +76,7 @@ LineCutter Plan::start_cutting(int team) const {
 
 WorkItem Plan::redeem(int64_t ticket, int member) {
   const auto entry = std::ranges::upper_bound(entries_, ticket, {}, &PlanEntry::end_ticket);
-  WorkItem item = redeem_ticket(problem_, schedule_, *entry, ticket, member);
+  WorkItem item = redeem_ticket(problem_, schedule_, *entry, ticket, member, /*beside_line=*/false);
   narrow_to_piece(problem_, schedule_, *entry, ticket, member, item, merges_.data());
   return item;
 }

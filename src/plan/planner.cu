@@ -126,13 +126,15 @@ void launch_ticket_planner(const Problem& problem, const Schedule& schedule, con
                            cudaStream_t stream) {
   PlannerParams params{problem, schedule, plan};
   void* arguments[]{&params};
-  launch_dependent(reinterpret_cast<const void*>(plan_tickets), grid_for(problem), arguments, stream);
+  launch_dependent(reinterpret_cast<const void*>(plan_tickets), grid_for(problem), arguments,
+                   stream);
 }
 
 void launch_start_hints(const Problem& problem, int32_t* hints, cudaStream_t stream) {
   Problem copy = problem;
   void* arguments[]{&copy, &hints};
-  launch_dependent(reinterpret_cast<const void*>(find_start_hints), grid_for(problem), arguments, stream);
+  launch_dependent(reinterpret_cast<const void*>(find_start_hints), grid_for(problem), arguments,
+                   stream);
 }
 
 }  // namespace pagewarp::gpu

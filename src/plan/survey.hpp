@@ -13,11 +13,14 @@ struct Survey {
   int64_t before_hint;  ///< The part of it that lies before the hinted sequence.
   int64_t ticket_cost;
 
-  PAGEWARP_HOST_DEVICE static Survey of(const Problem& problem, const Schedule& schedule, const Sequence& sequence) {
-    return {line_length(problem, schedule, sequence), 0, TicketLoad::of(problem, schedule, sequence).cost()};
+  PAGEWARP_HOST_DEVICE static Survey of(const Problem& problem, const Schedule& schedule,
+                                        const Sequence& sequence) {
+    return {line_length(problem, schedule, sequence), 0,
+            TicketLoad::of(problem, schedule, sequence).cost()};
   }
 
-  PAGEWARP_HOST_DEVICE static Survey of(const Problem& problem, const Schedule& schedule, int index, int hint) {
+  PAGEWARP_HOST_DEVICE static Survey of(const Problem& problem, const Schedule& schedule, int index,
+                                        int hint) {
     Survey survey = of(problem, schedule, read_sequence(problem, index));
     if (index < hint) survey.before_hint = survey.line;
     return survey;
@@ -35,7 +38,7 @@ struct Survey {
   PAGEWARP_HOST_DEVICE int streamers(const Schedule& schedule) const {
     // A streamed block weighs more than it costs: streamers that finish early turn to tickets, but
     // nobody helps one that finishes late.
-    constexpr float kLineWeight = 1.25F;
+    constexpr float kLineWeight = 1.5F;
     if (line == 0) return 0;
     const int gang = schedule.tiling.gang;
     int teams = schedule.teams;

@@ -102,15 +102,19 @@ struct Candidate {
   }
 };
 
-/// The uncut tile of a team's `member` for `ticket`. `entry` is the first whose `end_ticket` is past it.
+/// The uncut tile of a team's `member` for `ticket`. `entry` is the first whose `end_ticket` is
+/// past it.
 PAGEWARP_HOST_DEVICE WorkItem redeem_ticket(const Problem& problem, const Schedule& schedule,
-                                            const PlanEntry& entry, int64_t ticket, int member) {
+                                            const PlanEntry& entry, int64_t ticket, int member,
+                                            bool beside_line) {
   const Tiling& tiling = schedule.tiling;
   const Sequence& sequence = entry.sequence;
   const int teams = schedule.team_count(problem, sequence);
   const int heads = problem.k.heads;
   const int live_keys = greater(sequence.live_keys(problem).size(), 1);
-  const int section_heads = clamped(tiling.cached_keys / live_keys, 1, heads);
+  // The line's keys pass through the same cache, and leave little of it.
+  const int cached_keys = beside_line ? tiling.cached_keys / 4 : tiling.cached_keys;
+  const int section_heads = clamped(cached_keys / live_keys, 1, heads);
 
   // Counting back from the end puts the one narrow section first and a full one last, where the
   // finish needs many tiles to choose from.
@@ -120,11 +124,11 @@ PAGEWARP_HOST_DEVICE WorkItem redeem_ticket(const Problem& problem, const Schedu
   const int width = lesser(section_heads, heads - first_head);
   const int in_section = tile - first_head * teams;
   return make_work_item(problem, schedule, sequence, first_head + in_section % width,
-                                 in_section / width * tiling.team_rows(), member);
+                        in_section / width * tiling.team_rows(), member);
 }
 
-/// Narrows what `redeem_ticket` gave to the ticket's piece, if its sequence is cut into pieces. Each
-/// piece also writes one of the schedule's `merges`, which finishes a part of the tile's rows.
+/// Narrows what `redeem_ticket` gave to the ticket's piece, if its sequence is cut into pieces.
+/// Each piece also writes one of the schedule's `merges`, which finishes a part of the tile's rows.
 PAGEWARP_HOST_DEVICE void narrow_to_piece(const Problem& problem, const Schedule& schedule,
                                           const PlanEntry& entry, int64_t ticket, int member,
                                           WorkItem& item, Merge* merges) {

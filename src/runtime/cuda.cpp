@@ -3,6 +3,7 @@
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace pagewarp::gpu {
 namespace {
@@ -24,8 +25,10 @@ void check(cudaError_t result, const char* doing) {
 
 CurrentDevice::CurrentDevice(Device device) : wanted_(device) {
   check(cudaGetDevice(&earlier_), "reading the current device");
-  // Also when it is current already: this gives a new thread the context that the driver needs.
-  check(cudaSetDevice(wanted_), "selecting the device");
+  // A thread's first call also gives it the context that the driver's own functions need.
+  thread_local bool has_context = false;
+  if (earlier_ != wanted_ || !has_context) check(cudaSetDevice(wanted_), "selecting the device");
+  has_context = earlier_ == wanted_;
 }
 
 CurrentDevice::~CurrentDevice() {
@@ -33,6 +36,9 @@ CurrentDevice::~CurrentDevice() {
 }
 
 Hardware hopper_hardware(Device device) {
+  thread_local std::pair<Device, Hardware> last{kCpu, {}};
+  if (last.first == device) return last.second;
+
   int devices = 0;
   check(cudaGetDeviceCount(&devices), "looking for a GPU");
   const auto refuse = [device](const std::string& reason) {
@@ -46,16 +52,24 @@ Hardware hopper_hardware(Device device) {
     refuse(", of compute capability " + std::to_string(major) + "." + std::to_string(minor) +
            "; pagewarp needs a Hopper GPU (9.0) or CPU tensors");
   }
-  return {.sms = attribute(cudaDevAttrMultiProcessorCount, device),
-          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device)};
+  const Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device),
+                          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device)};
+  last = {device, hardware};
+  return hardware;
+}
+
+void SharedMemoryLimit::raise(const void* kernel, size_t bytes) {
+  Device device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if ((devices_.load(std::memory_order_acquire) & bit) != 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "reserving shared memory");
+  devices_.fetch_or(bit, std::memory_order_release);
 }
 
 void launch_dependent(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
-  if (grid.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)),
-          "reserving shared memory");
-  }
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

@@ -3,7 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 
 #include "pagewarp/tensor.hpp"
 
@@ -32,6 +34,16 @@ struct Hardware {
 
 /// Refuses a device that does not exist or is not Hopper.
 Hardware hopper_hardware(Device device);
+
+/// Lets one kernel have more than 48 KiB of shared memory, asking CUDA once for each device.
+class SharedMemoryLimit {
+ public:
+  /// On the current device.
+  void raise(const void* kernel, size_t bytes);
+
+ private:
+  std::atomic<uint64_t> devices_ = 0;
+};
 
 struct Grid {
   int ctas;

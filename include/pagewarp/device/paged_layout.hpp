@@ -58,7 +58,8 @@ struct PagedTensor {
     const auto times = [](int index, int64_t stride) {
       return static_cast<uint32_t>(index) * static_cast<uint64_t>(stride);
     };
-    return static_cast<int64_t>(times(head, head_stride) + times(slot.page, page_stride) + times(slot.token, token_stride));
+    return static_cast<int64_t>(times(head, head_stride) + times(slot.page, page_stride) +
+                                times(slot.token, token_stride));
   }
 
   PAGEWARP_HOST_DEVICE char* row(Slot slot, int head) const { return data + offset(slot, head); }

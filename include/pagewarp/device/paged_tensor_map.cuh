@@ -79,7 +79,8 @@ CUtensorMap encode_descriptor(void* data, const int64_t (&extents)[4], const int
                                                        : CU_TENSOR_MAP_SWIZZLE_32B;
   const cuuint32_t box[]{Layout::kPanelWidth, cuuint32_t(box_rows), 1, 1};
   const cuuint32_t steps[]{1, 1, 1, 1};
-  const auto promotion = fetch == L2Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto promotion = fetch == L2Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap descriptor;
   const CUresult result = tensor_map_encoder()(
       &descriptor, kType, 4, data, reinterpret_cast<const cuuint64_t*>(extents),
@@ -97,7 +98,8 @@ CUtensorMap encode_descriptor(void* data, const int64_t (&extents)[4], const int
 /// into at most 32 boxes of `box_rows` rows. With a page table, `box_rows` must divide the page
 /// size.
 template <class View>
-PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows, L2Fetch fetch = L2Fetch::bytes_128) {
+PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows,
+                                       L2Fetch fetch = L2Fetch::bytes_128) {
   using Layout = typename View::Layout;
   if (box_rows <= 0 || View::kRows % box_rows != 0 || View::kRows / box_rows > 32 ||
       box_rows * Layout::kSpanBytes % 128 != 0) {

@@ -66,7 +66,8 @@ class PagedTmaLoader {
   }
 
   /// Starts the copies. `full` completes when the whole tile has landed.
-  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full, ptx::L2Policy policy = ptx::L2Policy::normal()) const {
+  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full,
+                            ptx::L2Policy policy = ptx::L2Policy::normal()) const {
     const TileOrigin& origin = lookup.origin;
     const int token = origin.token + first_row_;
     const int dead_after = token + map_.box_rows - origin.live.end;
@@ -76,7 +77,8 @@ class PagedTmaLoader {
     const CUtensorMap* descriptor = &map_.plain;
     int32_t at[]{0, table_.place_in_page(token), origin.head, lookup.page};
     if (clip != 0 && map_.tensor.holds(lookup.page)) {
-      const uint64_t offset = map_.tensor.offset({lookup.page, at[1]}, origin.head) - clip * map_.tensor.token_stride;
+      const uint64_t offset =
+          map_.tensor.offset({lookup.page, at[1]}, origin.head) - clip * map_.tensor.token_stride;
       descriptor = &map_.clipping;
       at[1] = clip;
       at[2] = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;

@@ -101,6 +101,12 @@ class PipelineWriter {
     return {stage, pipeline_.full[stage]};
   }
 
+  /// Waits until the fills before the newest `count`, which is less than `kStages`, have landed.
+  PAGEWARP_DEVICE void wait_for_all_but(int count) {
+    const int stage = next_.stage - 1 - count;
+    pipeline_.full[stage < 0 ? stage + kStages : stage].wait(next_.parity ^ (stage < 0));
+  }
+
  private:
   Pipeline<kStages>& pipeline_;
   RingPosition<kStages> next_;

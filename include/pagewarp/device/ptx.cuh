@@ -78,12 +78,9 @@ PAGEWARP_DEVICE void store_if(bool condition, uint4* address, uint4 value) {
 }
 
 PAGEWARP_DEVICE void store_if(bool condition, float2* address, float2 value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{condition}),
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   int{condition}),
                "l"(address), "f"(value.x), "f"(value.y));
-}
-
-PAGEWARP_DEVICE void prefetch_if(bool condition, const void* address) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L1 [%1]; }" ::"r"(int{condition}), "l"(address));
 }
 
 /// How L2 treats the lines that a load brings in.
@@ -104,12 +101,8 @@ struct L2Policy {
   }
 };
 
-/// Copies 16 bytes, and brings the 256 around them into L2.
-PAGEWARP_DEVICE void cp_async_16_fetching_256(uint32_t destination, const void* source, L2Policy policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "l"(policy.bits) : "memory");
-}
-
-PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[4], uint32_t barrier, L2Policy policy) {
+PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[4],
+                              uint32_t barrier, L2Policy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
@@ -118,11 +111,14 @@ PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32
 }
 
 /// To the same destination and barrier in each CTA that has a bit in `ranks`.
-PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const int32_t (&at)[4], uint32_t barrier, uint16_t ranks, L2Policy policy) {
+PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const int32_t (&at)[4],
+                                   uint32_t barrier, uint16_t ranks, L2Policy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(destination),
-      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(barrier), "h"(ranks), "l"(policy.bits)
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(barrier), "h"(ranks),
+      "l"(policy.bits)
       : "memory");
 }
 

@@ -17,6 +17,9 @@ constexpr int kMinBoxRows = 8;
 /// that back only on sequences of at least this many tiles.
 constexpr int kMinTilesToMulticast = 16;
 
+/// Twice what it takes to saturate HBM. The merge kernel gets the rest.
+constexpr int kStreamingSms = 128;
+
 constexpr int kElementBytes = 2;
 
 static_assert(kShapes.back().head_dim == kMaxHeadDim && kShapes.back().value_dim == kMaxHeadDim);
@@ -71,6 +74,7 @@ Choice choose(const Problem& problem, int sms, int l2_bytes) {
   const bool multicast =
       box_rows > 0 && sms > 1 && rows / tiling.rows >= int64_t{kMinTilesToMulticast} * sequences;
   tiling.team = multicast ? 2 : 1;
+  if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.gang = multicast ? 1 : gang_size(problem, sms);
   // L2 is two halves, and a line that SMs of both halves read is kept in each.
   tiling.cached_keys = l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
@@ -85,7 +89,9 @@ std::string describe(const Choice& choice) {
   using std::to_string;
   const Shape& shape = kShapes.at(choice.shape);
   const Route route = choice.schedule.route;
-  const std::string work = route == Route::line ? "decode" : route == Route::tickets ? "prefill" : "prefill and decode";
+  const std::string work = route == Route::line      ? "decode"
+                           : route == Route::tickets ? "prefill"
+                                                     : "prefill and decode";
   std::string text = "wgmma " + work + ", widths " + to_string(shape.head_dim) + "/" +
                      to_string(shape.value_dim) + ", tiles of " + to_string(shape.tile_rows()) +
                      " x " + to_string(shape.block_keys) + ", ";

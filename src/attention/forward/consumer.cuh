@@ -11,10 +11,10 @@
 // output product of the item before.
 #pragma once
 
-#include "attention/output.cuh"
 #include "attention/forward/params.cuh"
-#include "attention/forward/work_queue.cuh"
 #include "attention/forward/turn.cuh"
+#include "attention/forward/work_queue.cuh"
+#include "attention/output.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "pagewarp/device/mma.cuh"
@@ -81,7 +81,8 @@ class Consumer {
         mma(output_, weights_, shared_.values[value_stage], accumulate);
         values_.release_to_cluster(value_stage, params_.schedule.tiling.team);
         if (folds) {
-          fold_prior_states(params_.problem, params_.states, item(current), first_row(), output_, totals);
+          fold_prior_states(params_.problem, params_.states, item(current), first_row(), output_,
+                            totals);
         }
         finish(current, totals);
         return next;

@@ -1,5 +1,6 @@
 // The forward kernel, for prefill and decode alike: persistent, one CTA an SM, with one producer
-// warpgroup and two or three consumers. Under multicast two CTAs form a team, on neighbouring tiles.
+// warpgroup and two or three consumers. Under multicast two CTAs form a team, on neighbouring
+// tiles.
 #pragma once
 
 #include <array>
@@ -35,18 +36,22 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
 
-  if (threadIdx.x == 0) init_barriers(params, shared);
-  if (threadIdx.x == kWarpThreads && params.path == LoadPath::tma) {
+  ptx::allow_next_grid();
+  // The last threads, which are the least likely to have a sequence to look at.
+  if (threadIdx.x == Config::kThreads - 1) init_barriers(params, shared);
+  if (threadIdx.x == Config::kThreads - 1 - kWarpThreads && params.path == LoadPath::tma) {
     params.key_map.prefetch();
     params.value_map.prefetch();
   }
-  sync_cluster();
-  ptx::allow_next_grid();
+  __syncwarp();
   if (params.schedule.route == Route::tickets) {
+    __syncthreads();
     ptx::wait_for_earlier_grids();
   } else {
     ShareFinder(params.problem, params.schedule, shared.queue).run();
   }
+  // Either way the CTA has seen its own barriers ready. A team must see each other's too.
+  if (params.schedule.tiling.team > 1) sync_cluster();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
@@ -78,14 +83,20 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
                 .states = {plan.states, schedule.state_floats, problem.v.width}};
   if (choice.path == LoadPath::tma) {
     const auto fetch = [&](const PagedTensor& tensor) {
-      const size_t run_bytes = schedule.tiling.gang * tensor.width * sizeof(typename Config::Element);
+      const size_t run_bytes =
+          schedule.tiling.gang * tensor.width * sizeof(typename Config::Element);
       return run_bytes % 256 == 0 ? L2Fetch::bytes_256 : L2Fetch::bytes_128;
     };
-    params.key_map = encode_paged_tensor_map<typename Config::KeyTile::View>(problem.k, choice.box_rows, fetch(problem.k));
-    params.value_map = encode_paged_tensor_map<typename Config::ValueTile::View>(problem.v, choice.box_rows, fetch(problem.v));
+    params.key_map = encode_paged_tensor_map<typename Config::KeyTile::View>(
+        problem.k, choice.box_rows, fetch(problem.k));
+    params.value_map = encode_paged_tensor_map<typename Config::ValueTile::View>(
+        problem.v, choice.box_rows, fetch(problem.v));
   }
+  const auto* kernel = reinterpret_cast<const void*>(forward_kernel<Config>);
+  static SharedMemoryLimit limit;
+  limit.raise(kernel, sizeof(SharedMemory<Config>));
   void* arguments[]{&params};
-  launch_dependent(reinterpret_cast<const void*>(forward_kernel<Config>),
+  launch_dependent(kernel,
                    {.ctas = schedule.teams * schedule.tiling.team,
                     .threads = Config::kThreads,
                     .cluster_ctas = schedule.tiling.team,

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "attention/logits.hpp"
 #include "attention/forward/choice.hpp"
 #include "attention/forward/shapes.hpp"
 #include "attention/forward/work_queue.cuh"
+#include "attention/logits.hpp"
 #include "attention/row_state.cuh"
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/paged_tensor_map.cuh"

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "attention/forward/params.cuh"
 #include "attention/forward/scheduler.cuh"
@@ -35,20 +36,6 @@ PAGEWARP_DEVICE void load_queries(const Problem& problem, SharedMemory<Config>& 
   });
 }
 
-/// A loader cannot hide a miss on the page table: the loads that it has in flight share scoreboards,
-/// so waiting for one block's entries means waiting for the next block's too. Instead the entries
-/// are brought into L1 ahead of it, a quarter of a block to a lane.
-PAGEWARP_DEVICE void prefetch_table(const PageTable& table, const TileOrigin& origin, int block_keys,
-                                    bool is_first_block) {
-  constexpr int kLanesPerBlock = 4;
-  constexpr int kBlocksAhead = 4;
-  const int lane = fresh_lane_index();
-  const int ahead = 1 + lane / kLanesPerBlock;
-  const int token = origin.token + (kLanesPerBlock + lane) * (block_keys / kLanesPerBlock);
-  const bool due = is_first_block ? ahead <= kBlocksAhead : ahead == kBlocksAhead;
-  ptx::prefetch_if(due && origin.live.contains(token), table.entry(origin.sequence, token));
-}
-
 enum class Operand { keys, values };
 
 /// Streams the blocks of every item through one pipeline.
@@ -57,6 +44,10 @@ PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader,
                                    Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
   // Drawing and redeeming a ticket takes about as long as this many blocks.
   constexpr int kNoticeBlocks = 2;
+  // Tiles in flight on the line. More than HBM needs lets some SMs run ahead of the others, and the
+  // shares then end far apart. A gather takes so long to issue that it needs a second one.
+  constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
+  constexpr int kStreamedTiles = kIsTma && Tile::Layout::kBytes > 16 * 1024 ? 1 : 2;
   PipelineWriter writer(pipeline);
   queue.for_each([&](const QueuedItem& item) {
     const Sequence& sequence = item.sequence;
@@ -67,19 +58,18 @@ PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader,
                       .head = item.kv_head,
                       .column = 0,
                       .live = {sequence.key_offset + live.begin, sequence.key_offset + live.end}};
-    const int notice = item.source == Source::line ? -1 : greater(blocks.begin, blocks.end - kNoticeBlocks);
-    const ptx::L2Policy policy =
-        item.source == Source::ticket ? ptx::L2Policy::normal() : ptx::L2Policy::evict_first();
+    const int notice =
+        item.source == Source::line ? -1 : greater(blocks.begin, blocks.end - kNoticeBlocks);
+    const bool streamed = item.source != Source::ticket;
+    const auto policy = streamed ? ptx::L2Policy::evict_first() : ptx::L2Policy::normal();
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       if (kOperand == Operand::keys && block == notice) queue.wanted.arrive_as_warp_in_cluster(1);
       const auto lookup = loader.look_up(origin);
-      if (kOperand == Operand::keys && problem.page_table.ids != nullptr) {
-        prefetch_table(problem.page_table, origin, Tile::View::kRows, block == blocks.begin);
-      }
       origin.token += Tile::View::kRows;
+      if (streamed) writer.wait_for_all_but(kStreamedTiles - 1);
       const auto [stage, full] = writer.acquire();
-      if constexpr (requires { loader.load(tile[stage], lookup, full, policy); }) {
+      if constexpr (kIsTma) {
         loader.load(tile[stage], lookup, full, policy);
       } else {
         loader.load(tile[stage], lookup, full);

@@ -34,10 +34,12 @@ class Scheduler {
     LineCutter& cutter = queue_.share.cutter;
     if (queue_.share.has_first_item) publish(0, [](QueuedItem&) {});
     while (!cutter.done()) {
-      // The lanes look at 32 sequences at once, to pass quickly over those that are not on the line.
-      const Sequence sequence =
-          read_sequence(problem, lesser(cutter.sequence() + lane_index(), sequence_count(problem) - 1));
-      const unsigned on_line = __ballot_sync(kWholeWarp, Stretch::of(problem, schedule, sequence).blocks > 0);
+      // The lanes look at 32 sequences at once, to pass quickly over those that are not on the
+      // line.
+      const Sequence sequence = read_sequence(
+          problem, lesser(cutter.sequence() + lane_index(), sequence_count(problem) - 1));
+      const unsigned on_line =
+          __ballot_sync(kWholeWarp, Stretch::of(problem, schedule, sequence).blocks > 0);
       if (on_line == 0) {
         if (lane_index() == 0) cutter.skip(kWarpThreads);
         __syncwarp();
@@ -58,7 +60,8 @@ class Scheduler {
     static_assert(sizeof(Merge) <= kWarpThreads * sizeof(int));
     if (lane_index() < sizeof(Merge) / sizeof(int)) {
       const int word = reinterpret_cast<const int*>(&queue_.share.merge)[lane_index()];
-      reinterpret_cast<int*>(&params_.plan.merges[team_index()])[lane_index()] = route == Route::tickets ? 0 : word;
+      reinterpret_cast<int*>(&params_.plan.merges[team_index()])[lane_index()] =
+          route == Route::tickets ? 0 : word;
     }
     __syncwarp();
   }
@@ -76,9 +79,12 @@ class Scheduler {
       publish(0, [&](QueuedItem& item) {
         const Problem& problem = params_.problem;
         const Schedule& schedule = params_.schedule;
-        item = {redeem_ticket(problem, schedule, plan.entries[entry], ticket, cluster_rank()), Source::ticket};
+        item = {redeem_ticket(problem, schedule, plan.entries[entry], ticket, cluster_rank(),
+                              2 * streamers > schedule.teams),
+                Source::ticket};
         ptx::forget_memory();
-        narrow_to_piece(problem, schedule, plan.entries[entry], ticket, cluster_rank(), item, plan.merges);
+        narrow_to_piece(problem, schedule, plan.entries[entry], ticket, cluster_rank(), item,
+                        plan.merges);
       });
     }
   }
@@ -87,7 +93,8 @@ class Scheduler {
   PAGEWARP_DEVICE int seek_entry(int entry, int64_t ticket) const {
     for (;; entry += kWarpThreads) {
       const int index = lesser(entry + lane_index(), sequence_count(params_.problem) - 1);
-      const unsigned past = __ballot_sync(kWholeWarp, params_.plan.entries[index].end_ticket > ticket);
+      const unsigned past =
+          __ballot_sync(kWholeWarp, params_.plan.entries[index].end_ticket > ticket);
       if (past != 0) return entry + __ffs(past) - 1;
     }
   }
@@ -103,7 +110,8 @@ class Scheduler {
       drawn = atomicAdd(&params_.plan.counters->drawn, 1);
       // The partner has read the last one, or its key loader would not have asked.
       if (params_.schedule.tiling.team > 1) {
-        cuda::ptx::st_async(in_partner(&queue_.drawn), drawn, in_partner(queue_.drawn_sent.native()));
+        cuda::ptx::st_async(in_partner(&queue_.drawn), drawn,
+                            in_partner(queue_.drawn_sent.native()));
       }
     }
     return from_lane(drawn, 0);

@@ -3,10 +3,10 @@
 // Every CTA reads all the lengths itself, a thread to a sequence. That is one trip to memory, as
 // reading a finished plan would be, and it spares a batch of decoding rows the planner's launch.
 //
-// It still takes microseconds, in which HBM would idle. So under dependent launch the CTA does it
-// while the kernel before is finishing, and asks L2 for its first keys. Those reads may be stale,
-// which is harmless: they are clamped like any other, nothing outside the CTA is written, and after
-// the wait each thread reads its sequence again. If one has changed, the CTA starts over.
+// It still takes about 3 us, so under dependent launch the CTA does it while the kernel before is
+// finishing. Those reads may be stale, which is harmless: they are clamped like any other, nothing
+// outside the CTA is written, and after the wait each thread reads its sequence again. If one has
+// changed, the CTA starts over.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,10 @@ PAGEWARP_DEVICE int team_index() { return cuda::ptx::get_sreg_clusterid_x(); }
 class ShareFinder {
  public:
   PAGEWARP_DEVICE ShareFinder(const Problem& problem, const Schedule& schedule, WorkQueue& queue)
-      : problem_(problem), schedule_(schedule), queue_(queue), sequences_(sequence_count(problem)) {}
+      : problem_(problem),
+        schedule_(schedule),
+        queue_(queue),
+        sequences_(sequence_count(problem)) {}
 
   /// Sets `queue.share`, and waits for earlier grids. Every thread of the CTA calls it.
   PAGEWARP_DEVICE void run() {
@@ -34,7 +37,6 @@ class ShareFinder {
     for (;; settled = true) {
       const Sequence own = search();
       if (settled) return;
-      prefetch_first_keys();
       ptx::wait_for_earlier_grids();
       // L1 may hold what was read too early.
       cuda::ptx::fence(cuda::ptx::sem_acquire, cuda::ptx::scope_gpu);
@@ -43,8 +45,6 @@ class ShareFinder {
   }
 
  private:
-  static constexpr int kElementBytes = 2;
-
   PAGEWARP_DEVICE bool fits_cta() const { return sequences_ <= blockDim.x; }
 
   PAGEWARP_DEVICE Sequence read(int index) const {
@@ -59,7 +59,8 @@ class ShareFinder {
     int first = 0;
     if (!fits_cta()) {
       first = start_hint(problem_, schedule_, team_index());
-      batch = queue_.sums.over(sequences_, [&](int i) { return Survey::of(problem_, schedule_, i, first); });
+      batch = queue_.sums.over(sequences_,
+                               [&](int i) { return Survey::of(problem_, schedule_, i, first); });
     }
 
 #pragma unroll 1
@@ -80,45 +81,21 @@ class ShareFinder {
       __syncthreads();
 
       const bool hint_is_late = start > share.begin;
-      if (share.empty() || (!hint_is_late && share.begin < start + sums.total.line)) return sequence;
+      if (share.empty() || (!hint_is_late && share.begin < start + sums.total.line))
+        return sequence;
       first = hint_is_late ? 0 : first + blockDim.x;
       start = hint_is_late ? 0 : start + sums.total.line;
     }
   }
 
-  PAGEWARP_DEVICE void open_share(const Share& share, int index, const Sequence& sequence, int64_t start) {
+  PAGEWARP_DEVICE void open_share(const Share& share, int index, const Sequence& sequence,
+                                  int64_t start) {
     LineCutter cutter = LineCutter::at(problem_, schedule_, share, index, sequence, start);
     if (!cutter.done() && cutter.sequence() == index) {
       queue_.cut(problem_, schedule_, sequence, cutter, queue_.items[0]);
       queue_.share.has_first_item = true;
     }
     queue_.share.cutter = cutter;
-  }
-
-  /// A key and a value for each thread, up to what HBM delivers while the loaders start.
-  PAGEWARP_DEVICE void prefetch_first_keys() const {
-    constexpr int kBytes = 128 * 1024;
-    if (!queue_.share.has_first_item) return;
-    const WorkItem& item = queue_.items[0];
-    const int key = item.blocks.begin * schedule_.tiling.keys + threadIdx.x;
-    if (threadIdx.x * (problem_.k.width + problem_.v.width) * kElementBytes >= kBytes ||
-        key >= item.blocks.end * schedule_.tiling.keys || !item.sequence.live_keys(problem_).contains(key)) {
-      return;
-    }
-    const Slot slot = problem_.page_table.locate(item.sequence.cache_row, item.sequence.key_offset + key);
-    if (!problem_.k.holds(slot.page)) return;
-    prefetch_row(problem_.k, slot, item.kv_head);
-    prefetch_row(problem_.v, slot, item.kv_head);
-  }
-
-  /// `prefetch` takes no cache policy, and bulk prefetches issue one lane at a time. A small copy that
-  /// nobody reads has neither fault.
-  PAGEWARP_DEVICE void prefetch_row(const PagedTensor& tensor, Slot slot, int head) const {
-#pragma unroll 1
-    for (int byte = 0; byte < tensor.width * kElementBytes; byte += 256) {
-      ptx::cp_async_16_fetching_256(ptx::shared_address(&queue_.discard[lane_index()]),
-                                    tensor.row(slot, head) + byte, ptx::L2Policy::evict_first());
-    }
   }
 
   const Problem& problem_;

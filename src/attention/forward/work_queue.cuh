@@ -44,10 +44,9 @@ struct WorkQueue {
   int64_t drawn;
   CtaSums<Survey> sums;
   ShareState share;
-  uint4 discard[kWarpThreads];  ///< Where prefetches land.
 
-  PAGEWARP_DEVICE void cut(const Problem& problem, const Schedule& schedule, const Sequence& sequence,
-                           LineCutter& cutter, QueuedItem& item) {
+  PAGEWARP_DEVICE void cut(const Problem& problem, const Schedule& schedule,
+                           const Sequence& sequence, LineCutter& cutter, QueuedItem& item) {
     cutter.cut(problem, schedule, sequence, cluster_rank(), item, share.merge);
     item.source = cutter.done() ? Source::end_of_share : Source::line;
   }
