@@ -188,6 +188,28 @@ void Argument::require_no_overlap() const {
   }
 }
 
+PagedTensor Argument::as_paged(const PagedLimits& limits) const {
+  constexpr int kWidthStep = 8;  // 16 bytes of the narrowest element.
+  const int64_t width = size(-1);
+  if (width < kWidthStep || width > limits.max_width || width % kWidthStep != 0) {
+    refuse(name(), " has head dimension ", width, "; expected a multiple of ", kWidthStep, " from ",
+           kWidthStep, " to ", limits.max_width);
+  }
+  const bool packed = rank() == 3;
+  const int pages = packed ? 1 : require_size(0, limits.pages, 0, limits.max_pages);
+  const int tokens = require_size(-3, limits.tokens, 0, limits.max_tokens);
+  const int heads = require_size(-2, "heads", 1, limits.max_heads);
+  require_vector_rows();
+  return {.data = data<char>(),
+          .pages = pages,
+          .page_size = tokens,
+          .heads = heads,
+          .width = static_cast<int>(width),
+          .page_stride = packed ? 0 : byte_stride(0),
+          .token_stride = byte_stride(-3),
+          .head_stride = byte_stride(-2)};
+}
+
 void require_workspace(const Workspace& workspace, size_t bytes) {
   if (bytes == 0) return;
   if (workspace.bytes < bytes) {

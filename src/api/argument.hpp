@@ -6,6 +6,7 @@
 #include <span>
 
 #include "pagewarp/attention.hpp"
+#include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/tensor.hpp"
 
 namespace pagewarp {
@@ -72,6 +73,19 @@ class Argument {
   void require_vector_rows() const;
   /// For a tensor that is written: no two of its elements share an address.
   void require_no_overlap() const;
+
+  /// What a tensor of heads may hold, and what a refusal calls its first axes.
+  struct PagedLimits {
+    const char* pages;
+    int max_pages;
+    const char* tokens;
+    int max_tokens;
+    int max_heads;
+    int max_width;
+  };
+
+  /// Checks the sizes and memory of a tensor of rank 3 or 4. One of rank 3 becomes a single page.
+  PagedTensor as_paged(const PagedLimits& limits) const;
 
  private:
   int from_start(int axis) const { return axis < 0 ? axis + rank() : axis; }

@@ -10,7 +10,6 @@ namespace pagewarp {
 namespace {
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
-constexpr int kHeadDimStep = 8;  // 16 bytes of the narrowest element.
 
 /// What the axes of q, k, v or out mean, in the words that a refusal uses.
 struct Layout {
@@ -37,26 +36,13 @@ constexpr Layout kPagedKeys{.rank = 4,
                             .pages = "pages",
                             .tokens = "tokens in a page"};
 
-/// Checks the sizes and memory of a tensor of the right rank. A packed one becomes a single page.
 PagedTensor as_paged(const Argument& tensor, const Layout& layout) {
-  const int64_t width = tensor.size(-1);
-  if (width < kHeadDimStep || width > kMaxHeadDim || width % kHeadDimStep != 0) {
-    refuse(tensor.name(), " has head dimension ", width, "; expected a multiple of ", kHeadDimStep,
-           " from ", kHeadDimStep, " to ", kMaxHeadDim);
-  }
-  const bool packed = layout.rank == 3;
-  const int pages = packed ? 1 : tensor.require_size(0, layout.pages, 0, layout.max_pages);
-  const int tokens = tensor.require_size(-3, layout.tokens, 0, kMaxTokens);
-  const int heads = tensor.require_size(-2, "heads", 1, kMaxQueryRows);
-  tensor.require_vector_rows();
-  return {.data = tensor.data<char>(),
-          .pages = pages,
-          .page_size = tokens,
-          .heads = heads,
-          .width = static_cast<int>(width),
-          .page_stride = packed ? 0 : tensor.byte_stride(0),
-          .token_stride = tensor.byte_stride(-3),
-          .head_stride = tensor.byte_stride(-2)};
+  return tensor.as_paged({.pages = layout.pages,
+                          .max_pages = layout.max_pages,
+                          .tokens = layout.tokens,
+                          .max_tokens = kMaxTokens,
+                          .max_heads = kMaxQueryRows,
+                          .max_width = kMaxHeadDim});
 }
 
 int window_side(const char* name, int64_t keys) {

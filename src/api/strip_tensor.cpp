@@ -21,25 +21,12 @@ void require_token_rank(const Argument& tensor) {
 }
 
 PagedTensor as_strip_tensor(const Argument& tensor) {
-  const int64_t width = tensor.size(-1);
-  if (width < kStripColumns || width > kMaxWidth || width % kStripColumns != 0) {
-    refuse(tensor.name(), " has head dimension ", width, "; expected a multiple of ", kStripColumns,
-           " from ", kStripColumns, " to ", kMaxWidth);
-  }
-  const bool packed = tensor.rank() == 3;
-  const int pages =
-      packed ? 1 : tensor.require_size(0, "pages or rows", 0, std::numeric_limits<int>::max());
-  const int tokens = tensor.require_size(-3, "tokens", 0, kMaxTokens);
-  const int heads = tensor.require_size(-2, "heads", 1, kMaxHeads);
-  tensor.require_vector_rows();
-  return {.data = tensor.data<char>(),
-          .pages = pages,
-          .page_size = tokens,
-          .heads = heads,
-          .width = static_cast<int>(width),
-          .page_stride = packed ? 0 : tensor.byte_stride(0),
-          .token_stride = tensor.byte_stride(-3),
-          .head_stride = tensor.byte_stride(-2)};
+  return tensor.as_paged({.pages = "pages or rows",
+                          .max_pages = std::numeric_limits<int>::max(),
+                          .tokens = "tokens",
+                          .max_tokens = kMaxTokens,
+                          .max_heads = kMaxHeads,
+                          .max_width = kMaxWidth});
 }
 
 PagedTensor as_token_tensor(const Argument& tensor) {

@@ -12,14 +12,14 @@
 namespace pagewarp::gpu {
 namespace {
 
-Hardware usable_hardware(const Launch& launch) {
+Hardware checked_hardware(const Launch& launch) {
   const Hardware hardware = hopper_hardware(launch.device);
   if (launch.sm_margin >= hardware.sms) {
     throw std::invalid_argument("sm_margin is " + std::to_string(launch.sm_margin) +
                                 "; it must be less than the GPU's " + std::to_string(hardware.sms) +
                                 " SMs");
   }
-  return {.sms = hardware.sms - launch.sm_margin, .l2_bytes = hardware.l2_bytes};
+  return hardware;
 }
 
 }  // namespace
@@ -40,14 +40,14 @@ size_t forward_workspace_bytes(const Problem& problem) {
 }
 
 void forward(const Problem& problem, const Launch& launch) {
-  const Hardware hardware = usable_hardware(launch);
+  const Hardware hardware = checked_hardware(launch);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
   const DevicePlan plan = DevicePlan::in(launch.workspace, problem);
   const auto attend = problem.dtype == DType::bfloat16 ? fwd::launch_bfloat16 : fwd::launch_float16;
 
   for_each_pass(problem, fwd::plain_tiling(problem).keys, [&](const Problem& pass) {
-    const fwd::Choice choice = fwd::choose(pass, hardware.sms, hardware.l2_bytes);
+    const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin);
     const Schedule& schedule = choice.schedule;
     if (schedule.route != Route::line) launch_ticket_planner(pass, schedule, plan, stream);
     attend(pass, choice, plan, stream);
@@ -56,10 +56,10 @@ void forward(const Problem& problem, const Launch& launch) {
 }
 
 std::string describe_forward(const Problem& problem, const Launch& launch) {
-  const Hardware hardware = usable_hardware(launch);
+  const Hardware hardware = checked_hardware(launch);
   std::string text;
   for_each_pass(problem, fwd::plain_tiling(problem).keys, [&](const Problem& pass) {
-    text += fwd::describe(fwd::choose(pass, hardware.sms, hardware.l2_bytes));
+    text += fwd::describe(fwd::choose(pass, hardware, launch.sm_margin));
     if (pass.prefix.is_this_pass) text += " on the shared prefix; then ";
   });
   return text;

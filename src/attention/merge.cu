@@ -1,7 +1,7 @@
 // A CTA for each merge, a warp for each row, and four columns to a lane.
 //
 // Merging in the attention kernel, by whichever piece ends last, would need a counter that starts
-// at zero. A workspace may hold anything, so that takes a launch too, and puts it before the loads.
+// at zero, and a workspace may hold anything.
 #include "attention/merge.hpp"
 #include "attention/row_state.cuh"
 #include "pagewarp/device/warp.cuh"

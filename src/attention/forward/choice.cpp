@@ -64,8 +64,8 @@ Tiling plain_tiling(const Problem& problem) {
   return {.rows = shape.tile_rows(), .keys = shape.block_keys, .team = 1, .cached_keys = 0};
 }
 
-Choice choose(const Problem& problem, int sms, int l2_bytes) {
-  sms = std::min(sms, Schedule::kMaxWorkers);
+Choice choose(const Problem& problem, const Hardware& hardware, int margin) {
+  int sms = std::min(hardware.sms - margin, Schedule::kMaxWorkers);
   Tiling tiling = plain_tiling(problem);
   const int box_rows = tallest_box(problem, tiling.keys);
 
@@ -77,21 +77,22 @@ Choice choose(const Problem& problem, int sms, int l2_bytes) {
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.gang = multicast ? 1 : gang_size(problem, sms);
   // L2 is two halves, and a line that SMs of both halves read is kept in each.
-  tiling.cached_keys = l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
+  tiling.cached_keys =
+      hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
 
   return {.shape = narrowest_shape(problem),
           .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
           .box_rows = box_rows,
+          .has_margin = margin > 0,
           .schedule = make_schedule(problem, tiling, sms / tiling.team)};
 }
 
 std::string describe(const Choice& choice) {
   using std::to_string;
   const Shape& shape = kShapes.at(choice.shape);
-  const Route route = choice.schedule.route;
-  const std::string work = route == Route::line      ? "decode"
-                           : route == Route::tickets ? "prefill"
-                                                     : "prefill and decode";
+  std::string work = "prefill and decode";
+  if (choice.schedule.route == Route::line) work = "decode";
+  if (choice.schedule.route == Route::tickets) work = "prefill";
   std::string text = "wgmma " + work + ", widths " + to_string(shape.head_dim) + "/" +
                      to_string(shape.value_dim) + ", tiles of " + to_string(shape.tile_rows()) +
                      " x " + to_string(shape.block_keys) + ", ";

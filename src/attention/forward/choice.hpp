@@ -7,6 +7,7 @@
 
 #include "plan/problem.hpp"
 #include "plan/schedule.hpp"
+#include "runtime/cuda.hpp"
 
 namespace pagewarp::gpu::fwd {
 
@@ -15,15 +16,16 @@ enum class LoadPath { tma, gather };
 struct Choice {
   int shape;  ///< Its row in `kShapes`.
   LoadPath path;
-  int box_rows;       ///< For the TMA path.
+  int box_rows;  ///< For the TMA path.
+  bool has_margin;
   Schedule schedule;  ///< A team of 2 is a cluster that multicasts.
 };
 
 /// The tiles of the kernel for these widths, with no team, gang or cache.
 Tiling plain_tiling(const Problem& problem);
 
-/// `sms` are those that the call may use.
-Choice choose(const Problem& problem, int sms, int l2_bytes);
+/// `margin` is less than the SMs.
+Choice choose(const Problem& problem, const Hardware& hardware, int margin);
 
 std::string describe(const Choice& choice);
 

@@ -51,7 +51,7 @@ class Consumer {
   /// Works through items for as long as one can run into the next. Takes the queue's stage
   /// of the first, and returns that of the one after the last.
   PAGEWARP_DEVICE int attend(int current) {
-    // The very first block has no output product to share its step with.
+    // The first block has no output product to share its step with.
     begin(item(current));
     const int key_stage = wait_for_tile(keys_);
     turn_.take();

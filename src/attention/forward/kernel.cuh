@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
 
-  ptx::allow_next_grid();
+  // A grid that starts early waits on whatever SMs are free, which a margin is meant to prevent.
+  if (!params.has_margin) ptx::allow_next_grid();
   // The last threads, which are the least likely to have a sequence to look at.
   if (threadIdx.x == Config::kThreads - 1) init_barriers(params, shared);
   if (threadIdx.x == Config::kThreads - 1 - kWarpThreads && params.path == LoadPath::tma) {
@@ -76,6 +77,7 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
   Params params{.key_map = {},
                 .value_map = {},
                 .path = choice.path,
+                .has_margin = choice.has_margin,
                 .problem = problem,
                 .logits = LogitMap::of(problem),
                 .schedule = schedule,
