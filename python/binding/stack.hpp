@@ -4,6 +4,8 @@
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "tensors.hpp"
@@ -48,7 +50,13 @@ class Stack {
 template <void (*kOperator)(Stack&)>
 void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   Stack stack(values);
-  kOperator(stack);
+  try {
+    kOperator(stack);
+  } catch (const std::invalid_argument& refusal) {
+    // PyTorch's versions differ in the Python type that they give this, so _ops.py goes by the
+    // text.
+    throw std::runtime_error(std::string("pagewarp refused the call: ") + refusal.what());
+  }
 }
 
 }  // namespace pagewarp::binding

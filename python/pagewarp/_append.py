@@ -56,8 +56,8 @@ def append_kv(
         raise NotImplementedError(
             "pagewarp.append_kv has no backward pass; detach its inputs or use torch.no_grad()"
         )
-    _ops.append_kv(
-        k, v, k_cache, v_cache, slot_mapping, cache_seqlens, cu_seqlens, page_table,
+    _ops.call(
+        _ops.append_kv, k, v, k_cache, v_cache, slot_mapping, cache_seqlens, cu_seqlens, page_table,
         cache_batch_idx, rotary_cos, rotary_sin, rotary_positions, rotary_interleaved, validate,
     )  # fmt: skip
     _ops.mark_written(k_cache, v_cache)

@@ -50,8 +50,8 @@ def attend(
         and new_tokens is None
     ):
         if out is None:
-            return _common_attention(*common)
-        _common_attention_out(*common, out)
+            return _ops.call(_common_attention, *common)
+        _ops.call(_common_attention_out, *common, out)
         _ops.mark_written(out)
         return out
 
@@ -79,11 +79,12 @@ def _run(
         operator = _ops.append_and_attend if out is None else _ops.append_and_attend_out
         arguments, written = arguments + new_tokens, arguments[1:3]  # k and v
 
-    call = operator if traced else operator._op
+    if not traced:
+        operator = operator._op
     if out is None:
-        out, lse = call(*arguments)
+        out, lse = _ops.call(operator, *arguments)
     else:
-        lse, written = call(*arguments, out), (*written, out)
+        lse, written = _ops.call(operator, *arguments, out), (*written, out)
     if written:
         _ops.mark_written(*written)
     return out, lse

@@ -53,7 +53,7 @@ def merge(
         result = outs[0].new_empty(outs[0].shape[first_axis:], dtype=dtype) if out is None else out
         lse = lses[0].new_empty(lses[0].shape[first_axis:])
         try:
-            _ops.merge_states(outs, lses, stacked, result, lse)
+            _ops.call(_ops.merge_states, outs, lses, stacked, result, lse)
         except ValueError as refusal:
             raise ValueError(_respelled(str(refusal))) from None
         _ops.mark_written(result)

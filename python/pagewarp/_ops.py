@@ -71,6 +71,17 @@ VERSION: str = torch.ops.pagewarp.version()
 PLAN_SIZE: int = torch.ops.pagewarp.plan_size()
 
 
+def call(operator: Callable[..., Any], *values: object) -> Any:
+    """Calls an operator, and raises its refusal as a ValueError under every version of PyTorch."""
+    try:
+        return operator(*values)
+    except RuntimeError as error:
+        _, refused, reason = str(error).partition("pagewarp refused the call: ")
+        if refused:
+            raise ValueError(reason) from None
+        raise
+
+
 def why_no_gpu() -> str | None:
     """Why the kernels cannot run on the current GPU, or None if they can."""
     if not torch.cuda.is_available():

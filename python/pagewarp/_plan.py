@@ -36,7 +36,7 @@ def plan(
         out = seqused_k.new_empty(_ops.PLAN_SIZE, dtype=torch.int32)
     sizes = queries, group_size, *_ops.window_sides(window), chunk
     try:
-        _ops.plan(seqused_k, cu_seqlens_q, cache_leftpad, out, *sizes)
+        _ops.call(_ops.plan, seqused_k, cu_seqlens_q, cache_leftpad, out, *sizes)
     except ValueError as refusal:
         name, reason = str(refusal).split(" ", 1)
         raise ValueError(f"{'out' if name == 'plan' else name} {reason}") from None
