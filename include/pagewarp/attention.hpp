@@ -8,6 +8,7 @@
 
 #include "pagewarp/export.h"
 #include "pagewarp/tensor.hpp"
+#include "pagewarp/workspace.hpp"
 
 namespace pagewarp {
 
@@ -72,12 +73,6 @@ struct PlanArgs {
   int64_t group_size = 1;  ///< Query heads for each KV head.
   Window window{};
   int64_t chunk = 0;
-};
-
-/// Scratch memory on the device of the call: 16-byte aligned, with any contents.
-struct Workspace {
-  void* data = nullptr;
-  size_t bytes = 0;
 };
 
 /// The workspace that `attention` needs. It depends on shapes only, and is 0 on the CPU.

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "api/refuse.hpp"
+#include "runtime/refuse.hpp"
 #include "stack.hpp"
 
 namespace pagewarp::binding {

@@ -10,7 +10,7 @@
 #include <stdexcept>
 
 #include "api/argument.hpp"
-#include "api/refuse.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp::binding {
 namespace {

@@ -4,8 +4,8 @@
 #include "api/append_contents.hpp"
 #include "api/attention_contents.hpp"
 #include "api/attention_problem.hpp"
-#include "api/refuse.hpp"
 #include "api/strip_tensor.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "api/argument.hpp"
-#include "api/refuse.hpp"
 #include "attention/cache/append.hpp"
 #include "attention/forward.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

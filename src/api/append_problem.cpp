@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "api/attention_problem.hpp"
-#include "api/refuse.hpp"
 #include "api/strip_tensor.hpp"
 #include "plan/problem.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

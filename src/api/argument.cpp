@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "api/refuse.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

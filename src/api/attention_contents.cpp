@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "api/refuse.hpp"
 #include "plan/schedule.hpp"
 #include "plan/sequence.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "api/refuse.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

@@ -10,12 +10,12 @@
 #include <string_view>
 #include <vector>
 
-#include "api/refuse.hpp"
 #include "pagewarp/append.hpp"
 #include "pagewarp/attention.hpp"
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/merge.hpp"
 #include "pagewarp/pagewarp.h"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

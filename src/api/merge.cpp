@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "api/refuse.hpp"
 #include "api/strip_tensor.hpp"
 #include "attention/cache/launch.hpp"
 #include "cpu/cache.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

@@ -1,7 +1,7 @@
 // The GPU back end of a build without the CUDA toolkit: it refuses every call.
-#include "api/refuse.hpp"
 #include "attention/cache/launch.hpp"
 #include "attention/forward.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp::gpu {
 namespace {

@@ -3,10 +3,10 @@
 
 #include "api/argument.hpp"
 #include "api/attention_problem.hpp"
-#include "api/refuse.hpp"
 #include "attention/forward.hpp"
 #include "cpu/plan.hpp"
 #include "pagewarp/attention.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

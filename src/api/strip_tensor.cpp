@@ -2,9 +2,9 @@
 
 #include <limits>
 
-#include "api/refuse.hpp"
 #include "attention/cache/strip.hpp"
 #include "plan/problem.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/refuse.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp {
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "runtime/refuse.hpp"
+
 namespace pagewarp::gpu {
 namespace {
 
@@ -41,21 +43,48 @@ Hardware hopper_hardware(Device device) {
 
   int devices = 0;
   check(cudaGetDeviceCount(&devices), "looking for a GPU");
-  const auto refuse = [device](const std::string& reason) {
-    throw std::invalid_argument("the tensors are on cuda:" + std::to_string(device) + reason);
-  };
-  if (device >= devices) refuse(", but the last GPU is cuda:" + std::to_string(devices - 1));
+  if (device >= devices) {
+    refuse("the tensors are on cuda:", device, ", but the last GPU is cuda:", devices - 1);
+  }
 
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
   const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
   if (major != 9 || minor != 0) {
-    refuse(", of compute capability " + std::to_string(major) + "." + std::to_string(minor) +
+    refuse("the tensors are on cuda:", device, ", of compute capability ", major, ".", minor,
            "; pagewarp needs a Hopper GPU (9.0) or CPU tensors");
   }
   const Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device),
                           .l2_bytes = attribute(cudaDevAttrL2CacheSize, device)};
   last = {device, hardware};
   return hardware;
+}
+
+Hardware hardware_for(const Launch& launch) {
+  const Hardware hardware = hopper_hardware(launch.device);
+  if (launch.sm_margin >= hardware.sms) {
+    refuse("sm_margin is ", launch.sm_margin, "; it must be less than the GPU's ", hardware.sms,
+           " SMs");
+  }
+  return hardware;
+}
+
+void copy_to_host(void* host, const void* source, size_t row_bytes, size_t rows,
+                  size_t stride_bytes, const Launch& launch) {
+  hopper_hardware(launch.device);
+  const CurrentDevice current(launch.device);
+  auto* stream = static_cast<cudaStream_t>(launch.stream);
+
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "asking about the stream");
+  if (capture != cudaStreamCaptureStatusNone) {
+    refuse(
+        "validate (or PAGEWARP_VALIDATE) is on while the stream captures a CUDA graph; validation "
+        "synchronises, so it needs an eager call");
+  }
+  check(cudaMemcpy2DAsync(host, row_bytes, source, stride_bytes, row_bytes, rows,
+                          cudaMemcpyDeviceToHost, stream),
+        "copying indices to validate them");
+  check(cudaStreamSynchronize(stream), "waiting for the indices to validate");
 }
 
 void SharedMemoryLimit::raise(const void* kernel, size_t bytes) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "pagewarp/tensor.hpp"
+#include "runtime/launch.hpp"
 
 namespace pagewarp::gpu {
 
@@ -34,6 +35,9 @@ struct Hardware {
 
 /// Refuses a device that does not exist or is not Hopper.
 Hardware hopper_hardware(Device device);
+
+/// The same, and refuses a margin that leaves no SM.
+Hardware hardware_for(const Launch& launch);
 
 /// Lets one kernel have more than 48 KiB of shared memory, asking CUDA once for each device.
 class SharedMemoryLimit {

@@ -5,10 +5,9 @@
 
 #include "pagewarp/device/portable.hpp"
 #include "pagewarp/device/ptx.cuh"
+#include "pagewarp/major.hpp"
 
 namespace pagewarp {
-
-enum class Major { row, column };
 
 /// `kLines` lines of `kWidth` contiguous elements: the rows of a row-major matrix, or the columns
 /// of a column-major one. The width is cut into panels of one swizzle span, stored one after the
