@@ -35,6 +35,7 @@ add_subdirectory(src/plan)
 if(PAGEWARP_CUDA)
   target_link_libraries(pagewarp_core PUBLIC CUDA::cudart_static)
   add_subdirectory(src/attention)
+  add_subdirectory(src/gemm)
 endif()
 
 add_library(pagewarp SHARED)

@@ -188,6 +188,81 @@ static inline pagewarp_merge_args pagewarp_merge_defaults(void) {
 PAGEWARP_EXPORT pagewarp_status pagewarp_merge_states(const pagewarp_merge_args* args,
                                                       void* stream);
 
+enum {
+  PAGEWARP_ACTIVATION_NONE = 0,
+  PAGEWARP_ACTIVATION_SWIGLU = 1,
+  PAGEWARP_ACTIVATION_SWIGLU_INTERLEAVED = 2
+};
+enum { PAGEWARP_ROW_MAJOR = 0, PAGEWARP_COLUMN_MAJOR = 1 };
+
+typedef struct pagewarp_grouped_mm_args {
+  size_t size;
+
+  pagewarp_tensor a;
+  pagewarp_tensor b;
+  pagewarp_tensor out;
+  pagewarp_tensor offs;
+  pagewarp_tensor bias;
+
+  int32_t activation;
+  int32_t accumulate;
+  int32_t sm_margin;
+  int32_t validate;
+} pagewarp_grouped_mm_args;
+
+static inline pagewarp_grouped_mm_args pagewarp_grouped_mm_defaults(void) {
+  pagewarp_grouped_mm_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/* Sets `*bytes` to the workspace that any grouped product on `device` needs. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_grouped_mm_workspace_bytes(int32_t device, size_t* bytes);
+
+PAGEWARP_EXPORT pagewarp_status pagewarp_grouped_mm(const pagewarp_grouped_mm_args* args,
+                                                    void* workspace, size_t workspace_bytes,
+                                                    void* stream);
+
+typedef struct pagewarp_matrix_list {
+  pagewarp_tensor addresses;
+  pagewarp_tensor strides;
+  int32_t major;
+} pagewarp_matrix_list;
+
+typedef struct pagewarp_grouped_mm_list_args {
+  size_t size;
+
+  pagewarp_tensor sizes;
+  pagewarp_matrix_list a;
+  pagewarp_matrix_list b;
+  pagewarp_matrix_list out;
+  pagewarp_tensor bias;
+
+  int32_t dtype;
+  int32_t out_dtype;
+  int32_t bias_dtype;
+  int32_t activation;
+  int32_t accumulate;
+  int32_t sm_margin;
+  int64_t validate; /* A flag, as wide as keeps padding off the struct's end. */
+} pagewarp_grouped_mm_list_args;
+
+/* No tensors, row-major matrices, and bfloat16 throughout. */
+static inline pagewarp_grouped_mm_list_args pagewarp_grouped_mm_list_defaults(void) {
+  pagewarp_grouped_mm_list_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  args.dtype = PAGEWARP_BFLOAT16;
+  args.out_dtype = PAGEWARP_BFLOAT16;
+  args.bias_dtype = PAGEWARP_BFLOAT16;
+  return args;
+}
+
+PAGEWARP_EXPORT pagewarp_status pagewarp_grouped_mm_list(const pagewarp_grouped_mm_list_args* args,
+                                                         void* workspace, size_t workspace_bytes,
+                                                         void* stream);
+
 /* Why this thread's latest failed call failed, or "". Valid until its next call fails. */
 PAGEWARP_EXPORT const char* pagewarp_last_error(void);
 

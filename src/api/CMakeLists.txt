@@ -9,6 +9,10 @@ target_sources(pagewarp_core PRIVATE
   attention_problem.cpp
   build_info.cpp
   c_abi.cpp
+  grouped_contents.cpp
+  grouped_mm.cpp
+  grouped_problem.cpp
+  matrix_argument.cpp
   merge.cpp
   strip_tensor.cpp
   plan.cpp

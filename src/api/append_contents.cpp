@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <string>
-#include <vector>
 
 #include "api/argument.hpp"
+#include "api/host_mirror.hpp"
 #include "attention/cache/append.hpp"
 #include "attention/forward.hpp"
 #include "runtime/refuse.hpp"
@@ -97,7 +97,7 @@ void validate_host_contents(const AppendProblem& problem, const AppendNames& nam
 class MirroredAppend {
  public:
   MirroredAppend(const AppendProblem& problem, const gpu::Launch& launch)
-      : problem_(problem), launch_(launch) {
+      : problem_(problem), mirror_(launch) {
     redirect(problem_.keys.extents.offsets, problem.batch + 1);
     redirect(problem_.queries.extents.offsets, problem.batch + 1);
     redirect(problem_.lengths, problem.batch);
@@ -119,28 +119,20 @@ class MirroredAppend {
   const AppendProblem& problem() const { return problem_; }
 
  private:
-  void redirect(const int32_t*& array, int64_t entries) {
-    if (array != nullptr) array = static_cast<const int32_t*>(copy(array, entries, DType::int32));
-  }
+  void redirect(const int32_t*& array, int64_t entries) { mirror_.redirect(array, entries); }
 
   void redirect(TokenIndices& indices) {
     if (indices.data == nullptr || problem_.keys.grid.tokens() == 0) return;
     const PagedTensor& tokens = problem_.keys.source;
     const int64_t last =
         (tokens.pages - 1) * indices.entry_stride + (tokens.page_size - 1) * indices.token_stride;
-    indices.data = copy(indices.data, last + 1, indices.dtype);
-  }
-
-  const void* copy(const void* source, int64_t entries, DType dtype) {
-    const auto bytes = static_cast<size_t>(entries * element_bytes(dtype));
-    std::vector<std::byte>& host = copies_.emplace_back(bytes);
-    if (bytes > 0) gpu::copy_to_host(host.data(), source, bytes, 1, bytes, launch_);
-    return host.data();
+    const auto* bytes = static_cast<const std::byte*>(indices.data);
+    mirror_.redirect(bytes, (last + 1) * element_bytes(indices.dtype));
+    indices.data = bytes;
   }
 
   AppendProblem problem_;
-  gpu::Launch launch_;
-  std::vector<std::vector<std::byte>> copies_;
+  HostMirror mirror_;
 };
 
 }  // namespace

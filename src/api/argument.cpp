@@ -13,10 +13,6 @@ namespace {
 constexpr int64_t kStrideLimitBytes = int64_t{1} << 40;  // A tensor map holds no more.
 constexpr int64_t kSpanLimitBytes = int64_t{1} << 60;    // Of one axis, so that four can be added.
 
-bool is_aligned(const void* address, int bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
-}
-
 std::string list_text(std::span<const int64_t> values) {
   std::string text = "[";
   for (const int64_t value : values) {
@@ -28,11 +24,6 @@ std::string list_text(std::span<const int64_t> values) {
 
 std::string device_text(Device device) {
   return device == kCpu ? "the CPU" : "CUDA device " + std::to_string(device);
-}
-
-std::string dtype_text(DType dtype) {
-  const char* name = dtype_name(dtype);
-  return name != nullptr ? name : std::to_string(static_cast<int>(dtype)) + " (unknown)";
 }
 
 }  // namespace
@@ -51,6 +42,15 @@ const char* dtype_name(DType dtype) {
       return "int64";
   }
   return nullptr;
+}
+
+std::string dtype_text(DType dtype) {
+  const char* name = dtype_name(dtype);
+  return name != nullptr ? name : std::to_string(static_cast<int>(dtype)) + " (unknown)";
+}
+
+bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
 bool Argument::empty() const {
@@ -105,6 +105,21 @@ void Argument::require_dtype_of(const Argument& other) const {
   if (dtype() != other.dtype()) {
     refuse(name_, " has dtype ", dtype_text(dtype()), "; expected ", dtype_text(other.dtype()),
            ", as ", other.name_, " has");
+  }
+}
+
+void Argument::require_product_dtype() const {
+  if (device() != kCpu && dtype() == DType::float32) {
+    refuse(name_, " has dtype float32, which runs on the CPU only; expected float16 or bfloat16");
+  }
+  require_dtype({DType::float16, DType::bfloat16, DType::float32});
+}
+
+void Argument::require_float32_or(DType other) const {
+  if (other == DType::float32) {
+    require_dtype({DType::float32});
+  } else {
+    require_dtype({DType::float32, other});
   }
 }
 
@@ -220,6 +235,10 @@ void require_workspace(const Workspace& workspace, size_t bytes) {
     refuse("workspace starts at address ", workspace.data, "; expected data aligned to ",
            kVectorBytes, " bytes");
   }
+}
+
+void require_sm_margin(int sm_margin) {
+  if (sm_margin < 0) refuse("sm_margin is ", sm_margin, "; expected 0 or more");
 }
 
 bool validates(Device device, bool asked) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <span>
+#include <string>
 
 #include "pagewarp/attention.hpp"
 #include "pagewarp/device/paged_layout.hpp"
@@ -17,6 +18,10 @@ inline constexpr int kVectorBytes = 16;
 
 /// Null for a value that names no type.
 const char* dtype_name(DType dtype);
+/// For a message: the name, or the number of a value that has none.
+std::string dtype_text(DType dtype);
+
+bool is_aligned(const void* address, int bytes);
 
 constexpr int element_bytes(DType dtype) {
   if (dtype == DType::int64) return 8;
@@ -62,9 +67,13 @@ class Argument {
 
   void require_dtype(std::initializer_list<DType> accepted) const;
   void require_dtype_of(const Argument& other) const;
+  /// A type that the tensor's device multiplies: a 16-bit float, or float32 on the CPU.
+  void require_product_dtype() const;
+  void require_float32_or(DType other) const;
   void require_valid_device() const;
   void require_device_of(const Argument& other) const;
 
+  void require_aligned_data(int bytes) const;
   /// Every element has an aligned address, which 64-bit arithmetic reaches.
   void require_addressable() const;
   /// As `require_addressable`, and the last axis has no gaps.
@@ -91,13 +100,13 @@ class Argument {
   int from_start(int axis) const { return axis < 0 ? axis + rank() : axis; }
   std::span<const int64_t> shape() const { return std::span(tensor_->shape).first(rank()); }
   std::span<const int64_t> strides() const { return std::span(tensor_->strides).first(rank()); }
-  void require_aligned_data(int bytes) const;
 
   const char* name_;
   const Tensor* tensor_;
 };
 
 void require_workspace(const Workspace& workspace, size_t bytes);
+void require_sm_margin(int sm_margin);
 
 /// Whether a call on `device` checks what its index arrays hold. The environment is read every
 /// time, so that a running program can switch validation on around a suspect step.

@@ -1,8 +1,8 @@
 #include "api/attention_contents.hpp"
 
 #include <optional>
-#include <vector>
 
+#include "api/host_mirror.hpp"
 #include "plan/schedule.hpp"
 #include "plan/sequence.hpp"
 #include "runtime/refuse.hpp"
@@ -94,40 +94,16 @@ void validate_prefix(const Problem& problem) {
   }
 }
 
-/// Host copies of index arrays on a GPU, which live as long as it does.
-class HostMirror {
- public:
-  explicit HostMirror(const gpu::Launch& launch) : launch_(launch) {}
-
-  /// Points `array`, unless it is absent, at a copy of itself.
-  void redirect(const int32_t*& array, size_t entries) {
-    if (array != nullptr) array = copy(array, entries, 1, entries);
+void redirect_table(HostMirror& mirror, PageTable& table, size_t rows, size_t columns) {
+  if (table.ids == nullptr || rows == 0) return;
+  const auto stride = static_cast<size_t>(table.row_stride);
+  if (stride <= columns) {  // Rows that touch or overlap are one run.
+    mirror.redirect(table.ids, (rows - 1) * stride + columns);
+  } else {
+    table.ids = mirror.copy(table.ids, columns, rows, stride);
+    table.row_stride = static_cast<int64_t>(columns);
   }
-
-  void redirect(PageTable& table, size_t rows, size_t columns) {
-    if (table.ids == nullptr || rows == 0) return;
-    const auto stride = static_cast<size_t>(table.row_stride);
-    if (stride <= columns) {  // Rows that touch or overlap are one run.
-      redirect(table.ids, (rows - 1) * stride + columns);
-    } else {
-      table.ids = copy(table.ids, columns, rows, stride);
-      table.row_stride = static_cast<int64_t>(columns);
-    }
-  }
-
- private:
-  const int32_t* copy(const int32_t* source, size_t columns, size_t rows, size_t stride) {
-    std::vector<int32_t>& host = copies_.emplace_back(rows * columns);
-    if (!host.empty()) {
-      gpu::copy_to_host(host.data(), source, columns * sizeof(int32_t), rows,
-                        stride * sizeof(int32_t), launch_);
-    }
-    return host.data();
-  }
-
-  gpu::Launch launch_;
-  std::vector<std::vector<int32_t>> copies_;
-};
+}
 
 }  // namespace
 
@@ -161,8 +137,8 @@ void validate_device_contents(const Problem& problem, const gpu::Launch& launch)
     mirror.redirect(extents->left_pad, batch);
   }
   mirror.redirect(mirrored.cache_batch_idx, batch);
-  mirror.redirect(mirrored.page_table, problem.cache_rows,
-                  problem.page_table.page_size.quotient(problem.keys.capacity));
+  redirect_table(mirror, mirrored.page_table, problem.cache_rows,
+                 problem.page_table.page_size.quotient(problem.keys.capacity));
   validate_contents(mirrored);
 }
 

@@ -95,10 +95,7 @@ class ProblemBuilder {
   void read_queries() {
     q_.require_rank(query_layout().rank, query_layout().axes);
     q_.require_valid_device();
-    if (q_.device() != kCpu && q_.dtype() == DType::float32) {
-      refuse("q has dtype float32, which runs on the CPU only; expected float16 or bfloat16");
-    }
-    q_.require_dtype({DType::float16, DType::bfloat16, DType::float32});
+    q_.require_product_dtype();
     problem_.dtype = q_.dtype();
     problem_.q = as_paged(q_, query_layout());
     if (q_.size(-3) * q_.size(-2) > kMaxQueryRows) {
@@ -215,11 +212,7 @@ class ProblemBuilder {
   void read_sinks() {
     const Argument sinks("sinks", args_.sinks);
     sinks.require_shape({problem_.q.heads}, "[heads]");
-    if (problem_.dtype == DType::float32) {
-      sinks.require_dtype({DType::float32});
-    } else {
-      sinks.require_dtype({DType::float32, problem_.dtype});
-    }
+    sinks.require_float32_or(problem_.dtype);
     sinks.require_device_of(q_);
     sinks.require_contiguous_rows();
     problem_.sinks = sinks.data<const void>();
@@ -237,7 +230,7 @@ class ProblemBuilder {
     if (!std::isfinite(args_.softcap) || args_.softcap < 0) {
       refuse("softcap is ", args_.softcap, "; expected a finite positive number, or 0 for none");
     }
-    if (args_.sm_margin < 0) refuse("sm_margin is ", args_.sm_margin, "; expected 0 or more");
+    require_sm_margin(args_.sm_margin);
   }
 
   void read_shared_prefix() {

@@ -13,6 +13,7 @@
 #include "pagewarp/append.hpp"
 #include "pagewarp/attention.hpp"
 #include "pagewarp/build_info.hpp"
+#include "pagewarp/grouped_mm.hpp"
 #include "pagewarp/merge.hpp"
 #include "pagewarp/pagewarp.h"
 #include "runtime/refuse.hpp"
@@ -27,6 +28,11 @@ static_assert(DType{PAGEWARP_BFLOAT16} == DType::bfloat16);
 static_assert(DType{PAGEWARP_INT32} == DType::int32);
 static_assert(DType{PAGEWARP_INT64} == DType::int64);
 static_assert(PAGEWARP_PLAN_SIZE == kPlanSize && PAGEWARP_MAX_MERGE_PARTS == kMaxMergeParts);
+static_assert(Activation{PAGEWARP_ACTIVATION_NONE} == Activation::none);
+static_assert(Activation{PAGEWARP_ACTIVATION_SWIGLU} == Activation::swiglu);
+static_assert(Activation{PAGEWARP_ACTIVATION_SWIGLU_INTERLEAVED} == Activation::swiglu_interleaved);
+static_assert(Major{PAGEWARP_ROW_MAJOR} == Major::row);
+static_assert(Major{PAGEWARP_COLUMN_MAJOR} == Major::column);
 
 // Fixed in size, so that reporting a failure cannot itself fail.
 thread_local std::array<char, 512> last_error{};
@@ -138,6 +144,41 @@ AppendArgs from_c(const pagewarp_append_args* given) {
           .validate = args.validate != 0};
 }
 
+GroupedMmArgs from_c(const pagewarp_grouped_mm_args* given) {
+  const auto args = completed(given, pagewarp_grouped_mm_defaults(), "grouped_mm");
+  return {.a = from_c(args.a),
+          .b = from_c(args.b),
+          .out = from_c(args.out),
+          .offs = from_c(args.offs),
+          .bias = from_c(args.bias),
+          .activation = Activation{args.activation},
+          .accumulate = args.accumulate != 0,
+          .sm_margin = args.sm_margin,
+          .validate = args.validate != 0};
+}
+
+MatrixList from_c(const pagewarp_matrix_list& list) {
+  return {.addresses = from_c(list.addresses),
+          .strides = from_c(list.strides),
+          .major = Major{list.major}};
+}
+
+GroupListArgs from_c(const pagewarp_grouped_mm_list_args* given) {
+  const auto args = completed(given, pagewarp_grouped_mm_list_defaults(), "grouped_mm_list");
+  return {.sizes = from_c(args.sizes),
+          .a = from_c(args.a),
+          .b = from_c(args.b),
+          .out = from_c(args.out),
+          .dtype = DType{args.dtype},
+          .out_dtype = DType{args.out_dtype},
+          .bias = from_c(args.bias),
+          .bias_dtype = DType{args.bias_dtype},
+          .activation = Activation{args.activation},
+          .accumulate = args.accumulate != 0,
+          .sm_margin = args.sm_margin,
+          .validate = args.validate != 0};
+}
+
 std::vector<AttentionState> parts_of(const pagewarp_merge_args& args) {
   if (args.part_count == 0 || args.part_count > kMaxMergeParts) {
     refuse("part_count is ", args.part_count, "; expected 1 to ", kMaxMergeParts);
@@ -191,6 +232,26 @@ pagewarp_status pagewarp_merge_states(const pagewarp_merge_args* args, void* str
     const auto merge = completed(args, pagewarp_merge_defaults(), "merge");
     merge_states({.parts = parts_of(merge), .out = from_c(merge.out), .lse = from_c(merge.lse)},
                  stream);
+  });
+}
+
+pagewarp_status pagewarp_grouped_mm_workspace_bytes(int32_t device, size_t* bytes) {
+  return status_of([&] {
+    if (bytes == nullptr) refuse("bytes is null; expected the address of a size_t");
+    *bytes = grouped_mm_workspace_bytes(device);
+  });
+}
+
+pagewarp_status pagewarp_grouped_mm(const pagewarp_grouped_mm_args* args, void* workspace,
+                                    size_t workspace_bytes, void* stream) {
+  return status_of(
+      [&] { grouped_mm(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream); });
+}
+
+pagewarp_status pagewarp_grouped_mm_list(const pagewarp_grouped_mm_list_args* args, void* workspace,
+                                         size_t workspace_bytes, void* stream) {
+  return status_of([&] {
+    grouped_mm_list(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream);
   });
 }
 

@@ -1,6 +1,7 @@
 // The GPU back end of a build without the CUDA toolkit: it refuses every call.
 #include "attention/cache/launch.hpp"
 #include "attention/forward.hpp"
+#include "gemm/launch.hpp"
 #include "runtime/refuse.hpp"
 
 namespace pagewarp::gpu {
@@ -38,6 +39,12 @@ void append(const AppendProblem& /*problem*/, Device /*device*/, void* /*stream*
 void merge(const MergeProblem& /*problem*/, std::span<const MergeOperand> /*parts*/,
            Device /*device*/, void* /*stream*/) {
   refuse_cuda_tensor("out");
+}
+
+size_t grouped_mm_workspace_bytes() { refuse_cuda_tensor("a"); }
+
+void grouped_mm(const gemm::Problem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("a");
 }
 
 }  // namespace pagewarp::gpu

@@ -22,10 +22,6 @@ namespace pagewarp::cpu {
 inline constexpr int kTileRows = 96;
 inline constexpr int kBlockKeys = 96;
 
-/// The stride of rows of `width` floats: an odd number of cache lines, which spreads a column over
-/// all of the cache's sets.
-constexpr int padded_stride(int width) { return round_up(width, kMaxLanes) | kMaxLanes; }
-
 /// A thread's float32 tiles, with any contents. An item touches only as much as it needs.
 struct alignas(64) TileStorage {
   static constexpr size_t kMaxStride = padded_stride(kMaxHeadDim);

@@ -8,6 +8,10 @@
 
 namespace pagewarp::cpu {
 
+/// The stride of rows of `width` floats: an odd number of cache lines, which spreads a column over
+/// all of the cache's sets.
+constexpr int padded_stride(int width) { return round_up(width, kMaxLanes) | kMaxLanes; }
+
 /// A row-major tile.
 struct Tile {
   float* data;

@@ -1,0 +1,1 @@
+target_sources(pagewarp_core PRIVATE launch.cpp)
