@@ -18,6 +18,7 @@ add_library(pagewarp_torch MODULE
   binding/append.cpp
   binding/attention.cpp
   binding/build_info.cpp
+  binding/grouped_mm.cpp
   binding/merge.cpp
   binding/plan.cpp
   binding/tensors.cpp)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "attention_arguments.hpp"
+#include "scratch.hpp"
 
 namespace pagewarp::binding {
 namespace {
@@ -23,10 +24,6 @@ Tensor lse_shape(const Tensor& q) {
   return Tensor::contiguous(nullptr, DType::float32, q.device, {size[0], size[2], size[1]});
 }
 
-Tensor floats(size_t count, Device device) {
-  return Tensor::contiguous(nullptr, DType::float32, device, {static_cast<int64_t>(count)});
-}
-
 /// Under `torch.compile`, an operator that writes to an argument cannot return an optional, so an
 /// LSE that was not asked for is a tensor without elements.
 TorchTensor allocate_lse(AttentionArgs& args, bool wanted) {
@@ -34,23 +31,6 @@ TorchTensor allocate_lse(AttentionArgs& args, bool wanted) {
   Tensor nothing = floats(0, args.q.device);
   return allocate(nothing);
 }
-
-/// Freed while the kernel may still run: the allocator reuses it only later on the same stream.
-class Scratch {
- public:
-  Scratch(size_t bytes, Device device) : workspace_{.bytes = bytes} {
-    if (bytes == 0) return;
-    Tensor view = floats((bytes + sizeof(float) - 1) / sizeof(float), device);
-    memory_ = allocate(view);
-    workspace_.data = view.data;
-  }
-
-  Workspace workspace() const { return workspace_; }
-
- private:
-  TorchTensor memory_;
-  Workspace workspace_;
-};
 
 enum class Out { allocated, given };
 

@@ -5,9 +5,7 @@
 // returns are valid while it lives.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <limits>
 #include <optional>
 
 #include "api/append_and_attend.hpp"
@@ -85,10 +83,7 @@ struct AllArguments {
     args.window = window;
     args.chunk = chunk;
     args.softcap = static_cast<float>(softcap);
-    // Saturated, since wrapping could turn a margin that is refused into one that is not.
-    using Limits = std::numeric_limits<int32_t>;
-    args.sm_margin =
-        static_cast<int32_t>(std::clamp<int64_t>(sm_margin, Limits::min(), Limits::max()));
+    args.sm_margin = saturated(sm_margin);
     args.validate = validate;
     return args;
   }

@@ -3,6 +3,9 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
+#include <cstdint>
+#include <limits>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -45,6 +48,13 @@ class Stack {
   const StableIValue* arguments_;
   StableIValue* results_;
 };
+
+/// A schema's integers have 64 bits. Wrapping one could turn a value that is refused into one that
+/// is not.
+inline int32_t saturated(int64_t value) {
+  using Limits = std::numeric_limits<int32_t>;
+  return static_cast<int32_t>(std::clamp<int64_t>(value, Limits::min(), Limits::max()));
+}
 
 /// An operator's function, in the form that `library.impl` takes.
 template <void (*kOperator)(Stack&)>

@@ -1,4 +1,4 @@
-"""There is no backward pass yet, and asking for one must fail and not give zeros.
+"""Attention has no backward pass yet, and asking for one must fail and not give zeros.
 
 An autograd kernel written in Python would run on every call. So the operators have none, and
 a function comes here only when an input requires a gradient.

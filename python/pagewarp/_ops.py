@@ -12,8 +12,13 @@ torch.ops.load_library(Path(__file__).with_name("libpagewarp_torch.so"))
 _LIBRARY = torch.library.Library("pagewarp", "IMPL")
 
 
-def _operator(name: str, results: Callable[..., object] = lambda **_: None) -> Any:
-    """The operator `name`, for which a tracer gets `results` of its arguments by keyword."""
+def _operator(
+    name: str, results: Callable[..., object] = lambda **_: None, *, tracked: bool = False
+) -> Any:
+    """The operator `name`, for which a tracer gets `results` of its arguments by keyword.
+
+    A `tracked` one is left for another module to give a backward pass.
+    """
     operator = getattr(torch.ops.pagewarp, name).default  # Saves resolving it at every call.
     names = [argument.name for argument in operator._schema.arguments]
 
@@ -24,7 +29,8 @@ def _operator(name: str, results: Callable[..., object] = lambda **_: None) -> A
 
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
     # The public functions deal with gradients, and autograd's own fallback costs a microsecond.
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if not tracked:
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return operator
 
 
@@ -56,6 +62,24 @@ def _fake_out_and_lse(**given: Any) -> tuple[Tensor, Tensor]:
     return _fake_out(**given), _fake_lse(**given)
 
 
+def _fake_product(
+    a: Tensor, b: Tensor, offs: Tensor | None, activation: int, float32_out: bool, **_: object
+) -> Tensor:
+    for name, matrices in ("a", a), ("b", b):
+        if matrices.dim() not in (2, 3):
+            raise ValueError(f"{name} has rank {matrices.dim()}; expected rank 2 or 3")
+    m, n = a.shape[-2], b.shape[-1]
+    if activation:
+        m, n = (m // 2, n) if a.dim() > b.dim() else (m, n // 2)
+    dtype = torch.float32 if float32_out else a.dtype
+    step = 16 // dtype.itemsize
+    padded = (n + step - 1) // step * step
+    if a.dim() != b.dim():
+        return a.new_empty_strided((m, n), (padded, 1), dtype=dtype)
+    groups = a.shape[0] if offs is None else offs.numel()
+    return a.new_empty_strided((groups, m, n), (m * padded, padded, 1), dtype=dtype)
+
+
 common_attention = _operator("common_attention", _fake_out)
 common_attention_out = _operator("common_attention_out")
 attention = _operator("attention", _fake_out_and_lse)
@@ -63,6 +87,9 @@ attention_out = _operator("attention_out", _fake_lse)
 append_and_attend = _operator("append_and_attend", _fake_out_and_lse)
 append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
 append_kv = _operator("append_kv")
+grouped_mm = _operator("grouped_mm", _fake_product)
+grouped_mm_out = _operator("grouped_mm_out")
+tracked_grouped_mm = _operator("tracked_grouped_mm", _fake_product, tracked=True)
 merge_states = _operator("merge_states")
 plan = _operator("plan")
 describe_attention = torch.ops.pagewarp.describe_attention.default

@@ -57,8 +57,10 @@ def strides_for(shape, style):
 class Guarded:
     """A tensor full of NaN, in the middle of a buffer full of NaN."""
 
-    def __init__(self, shape, device, dtype=torch.bfloat16, style="compact", guard=GUARD):
-        strides = strides_for(shape, style)
+    def __init__(
+        self, shape, device, dtype=torch.bfloat16, style="compact", guard=GUARD, strides=None
+    ):
+        strides = strides or strides_for(shape, style)
         span = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
         self._buffer = torch.full((span + 2 * guard,), math.nan, dtype=dtype, device=device)
         self.tensor = self._buffer.as_strided(shape, strides, guard)

@@ -25,7 +25,8 @@ def without_nan(call):
 
 def test_the_public_names():
     public = {name for name in vars(pagewarp) if not name.startswith("_")}
-    assert public - {"demo"} == {"append_kv", "attention", "flash_attn", "merge_states", "plan"}
+    functions = {"append_kv", "attention", "grouped_mm", "merge_states", "plan"}
+    assert public - {"demo"} == functions | {"flash_attn"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
 
 

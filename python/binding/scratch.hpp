@@ -1,0 +1,34 @@
+// A call's workspace, from PyTorch's allocator.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pagewarp/workspace.hpp"
+#include "tensors.hpp"
+
+namespace pagewarp::binding {
+
+/// A view without memory, for `allocate`.
+inline Tensor floats(size_t count, Device device) {
+  return Tensor::contiguous(nullptr, DType::float32, device, {static_cast<int64_t>(count)});
+}
+
+/// Freed while the kernel may still run: the allocator reuses it only later on the same stream.
+class Scratch {
+ public:
+  Scratch(size_t bytes, Device device) : workspace_{.bytes = bytes} {
+    if (bytes == 0) return;
+    Tensor view = floats((bytes + sizeof(float) - 1) / sizeof(float), device);
+    memory_ = allocate(view);
+    workspace_.data = view.data;
+  }
+
+  Workspace workspace() const { return workspace_; }
+
+ private:
+  TorchTensor memory_;
+  Workspace workspace_;
+};
+
+}  // namespace pagewarp::binding
