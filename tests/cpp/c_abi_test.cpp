@@ -9,18 +9,13 @@
 
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/pagewarp.h"
+#include "support/c_types.hpp"
 #include "support/scenario.hpp"
 
 namespace pagewarp::test {
 namespace {
 
-pagewarp_tensor to_c(const Tensor& tensor) {
-  pagewarp_tensor result{
-      tensor.data, static_cast<int32_t>(tensor.dtype), tensor.device, tensor.rank, {}, {}};
-  std::ranges::copy(tensor.shape, result.shape);
-  std::ranges::copy(tensor.strides, result.strides);
-  return result;
-}
+using test::to_c;
 
 /// The tensors of `call`, and the defaults for all else.
 pagewarp_attention_args to_c(const Call& call) {
