@@ -33,11 +33,13 @@ void forward(const Problem& problem, const Launch& launch) {
   const auto attend = problem.dtype == DType::bfloat16 ? fwd::launch_bfloat16 : fwd::launch_float16;
 
   for_each_pass(problem, fwd::plain_tiling(problem).keys, [&](const Problem& pass) {
-    const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin);
+    const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin, submission_to(stream));
     const Schedule& schedule = choice.schedule;
     if (schedule.route != Route::line) launch_ticket_planner(pass, schedule, plan, stream);
     attend(pass, choice, plan, stream);
-    if (schedule.may_split()) launch_merges(pass, schedule, plan, stream);
+    if (schedule.may_split() && choice.merger == fwd::Merger::kernel) {
+      launch_merges(pass, schedule, plan, stream);
+    }
   });
 }
 
@@ -45,7 +47,7 @@ std::string describe_forward(const Problem& problem, const Launch& launch) {
   const Hardware hardware = hardware_for(launch);
   std::string text;
   for_each_pass(problem, fwd::plain_tiling(problem).keys, [&](const Problem& pass) {
-    text += fwd::describe(fwd::choose(pass, hardware, launch.sm_margin));
+    text += fwd::describe(fwd::choose(pass, hardware, launch.sm_margin, Submission::eager));
     if (pass.prefix.is_this_pass) text += " on the shared prefix; then ";
   });
   return text;

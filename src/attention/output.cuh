@@ -28,8 +28,8 @@ PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& sta
     const auto* own =
         reinterpret_cast<const float2*>(states.sums(state)) + fresh_lane_index() % kQuadThreads;
     const float2 total = *states.total(state);
-    const Fold fold({total.x, total.y}, totals.of[r]);
-    totals.of[r] = fold.total();
+    const Fold fold(total.x, totals.of[r].reference);
+    totals.of[r] = {fmaxf(total.x, totals.of[r].reference), fold(total.y, totals.of[r].sum)};
     PAGEWARP_UNROLL
     for (int c = 0; c < output.kColumnsPerThread; c += 2) {
       const float2 prior = own[2 * c];

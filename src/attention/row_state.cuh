@@ -1,7 +1,7 @@
 // A row's attention over some of its keys: how two such states fold into one, and how one finishes.
 //
-// The attention kernel and the merge kernel must round alike here, or a row's bits would depend on
-// which of them folded it. So no product is left for the compiler to fuse or not.
+// A consumer that folds as it goes and a merge must round alike here, or a row's bits would depend
+// on which of them folded it. So no product is left for the compiler to fuse or not.
 #pragma once
 
 #include <cmath>
@@ -39,21 +39,18 @@ PAGEWARP_DEVICE float plus_natural_log(float addend, float x) {
   return fmaf(ptx::log2(x), std::numbers::ln2_v<float>, addend);
 }
 
-/// Joins the state of some keys with that of later ones.
+/// Joins the sums of some keys with those of later ones, at the greater of their references.
 class Fold {
  public:
-  PAGEWARP_DEVICE Fold(RowTotal earlier, RowTotal later) {
-    const float reference = fmaxf(earlier.reference, later.reference);
+  PAGEWARP_DEVICE Fold(float earlier_reference, float later_reference) {
+    const float reference = fmaxf(earlier_reference, later_reference);
     // The test also covers two references of -inf.
     const auto weight = [&](float own) {
       return own == reference ? 1 : natural_exp(own - reference);
     };
-    earlier_weight_ = weight(earlier.reference);
-    later_weight_ = weight(later.reference);
-    total_ = {reference, (*this)(earlier.sum, later.sum)};
+    earlier_weight_ = weight(earlier_reference);
+    later_weight_ = weight(later_reference);
   }
-
-  PAGEWARP_DEVICE RowTotal total() const { return total_; }
 
   PAGEWARP_DEVICE float operator()(float earlier, float later) const {
     return fmaf(earlier, earlier_weight_, __fmul_rn(later, later_weight_));
@@ -62,7 +59,6 @@ class Fold {
  private:
   float earlier_weight_;
   float later_weight_;
-  RowTotal total_;
 };
 
 struct RowResult {

@@ -23,7 +23,8 @@ Plan::Plan(const Problem& problem, const Schedule& schedule)
     : problem_(problem),
       schedule_(schedule),
       starts_(line_starts(problem, schedule, sequence_count(problem))),
-      merges_(schedule.merges()) {
+      merges_(schedule.merges()),
+      edges_(schedule.teams) {
   const Survey survey = survey_batch(problem, schedule);
   streamers_ = survey.streamers(schedule);
   if (survey.ticket_cost > 0) sort_tickets(survey.cost(schedule));

@@ -39,15 +39,17 @@ class Plan {
         continue;
       }
       WorkItem item{};
-      cutter.cut(problem_, schedule_, read_sequence(problem_, index), member, item, merges_[team]);
+      cutter.cut(problem_, schedule_, read_sequence(problem_, index), member, item, edges_[team]);
       run(item);
     }
+    merges_[team] = edges_[team].leaving.merge;
   }
 
   WorkItem redeem(int64_t ticket, int member);
 
   /// Complete once every share is streamed and every ticket redeemed.
   std::span<const Merge> merges() const { return merges_; }
+  std::span<const ShareEdges> edges() const { return edges_; }
 
  private:
   void sort_tickets(int64_t batch_cost);
@@ -58,6 +60,7 @@ class Plan {
   std::vector<int64_t> starts_;  ///< Of each sequence on the line, and then the line's length.
   std::vector<PlanEntry> entries_;
   std::vector<Merge> merges_;
+  std::vector<ShareEdges> edges_;
   int streamers_ = 0;
   int ticket_pieces_ = 0;
 };

@@ -11,11 +11,13 @@
 
 namespace pagewarp::gpu {
 
-/// Whatever is read here was written earlier in the same call, so a workspace may hold anything.
+/// A workspace may hold anything: `arrivals` start themselves, and whatever else is read here was
+/// written earlier in the same call.
 struct DevicePlan {
   struct Counters {
     unsigned long long drawn;  ///< Tickets drawn so far, apart from those that teams start with.
     int64_t tickets;
+    uint64_t arrivals[Schedule::kMaxWorkers];  ///< For the tile that leaves each share.
   };
 
   Counters* counters;

@@ -68,6 +68,19 @@ struct Share {
   PAGEWARP_HOST_DEVICE bool empty() const { return end <= begin; }
 };
 
+/// A tile that several shares have pieces of. Each of them works out the same values.
+struct Crossing {
+  Merge merge;
+  int opener;  ///< The team in whose share the tile begins.
+  int shares;  ///< 0 if there is no such tile.
+};
+
+/// A tile that covers the whole share counts as entering it.
+struct ShareEdges {
+  Crossing entering;
+  Crossing leaving;
+};
+
 /// Cuts a share into work items, one after another:
 ///
 ///   for (auto cutter = LineCutter::at(...); !cutter.done();) {
@@ -102,6 +115,7 @@ class LineCutter {
     }
     cutter.block_ = static_cast<int>(offset);
     cutter.opener_ = share.index - cutter.shares_over(cutter.block_);
+    cutter.opener_blocks_ = cutter.block_ - (share.index - cutter.opener_ - 1) * cutter.quota_;
 
     // What cannot be cut belongs to the share in which it begins.
     const int segment = cutter.segment_blocks(problem, schedule, sequence, blocks);
@@ -117,11 +131,11 @@ class LineCutter {
   PAGEWARP_HOST_DEVICE int sequence() const { return sequence_; }
   PAGEWARP_HOST_DEVICE void skip(int sequences) { sequence_ += sequences; }
 
-  /// Writes the next item of the team's `member`. It also writes `merge`, the team's, for a tile
-  /// that starts in this share and ends in a later one.
+  /// Writes the next item of the team's `member`, and notes in the team's `edges` if its tile
+  /// crosses one.
   PAGEWARP_HOST_DEVICE void cut(const Problem& problem, const Schedule& schedule,
                                 const Sequence& sequence, int member, WorkItem& item,
-                                Merge& merge) {
+                                ShareEdges& edges) {
     item = make_work_item(problem, schedule, sequence, head_ + head_in_gang_,
                           tile_ * schedule.tiling.team_rows(), member);
     const Stretch stretch = Stretch::of(problem, schedule, sequence);
@@ -132,12 +146,13 @@ class LineCutter {
     const Range part{block_, lesser(block_ + wanted, blocks)};
 
     if (part.size() < blocks) {
+      Crossing& crossing = opener_ == share_ ? edges.leaving : edges.entering;
       if (member != 0) {
         item.prior_state = kNoState;  // No row is in use, and each piece writes the same padding.
       } else if (problem.batch_invariant) {
-        place_segment(problem, schedule, item, part, segment, merge);
+        place_segment(problem, schedule, item, part, segment, crossing);
       } else {
-        place_piece(problem, schedule, item, part, merge);
+        place_piece(problem, schedule, item, part, crossing);
       }
       item.blocks = {item.blocks.begin + part.begin, item.blocks.begin + part.end};
     }
@@ -146,6 +161,10 @@ class LineCutter {
 
  private:
   PAGEWARP_HOST_DEVICE int shares_over(int blocks) const { return ceil_div(blocks, quota_); }
+
+  PAGEWARP_HOST_DEVICE int opening_team(const Schedule& schedule) const {
+    return opener_ * schedule.tiling.gang + head_in_gang_;
+  }
 
   /// The distance between the places where the current tile, of `blocks`, may be cut.
   PAGEWARP_HOST_DEVICE int segment_blocks(const Problem& problem, const Schedule& schedule,
@@ -165,6 +184,7 @@ class LineCutter {
     if (block < blocks) return;
     block_ = 0;
     opener_ = share_;
+    opener_blocks_ = room_ < kMaxTokens ? static_cast<int>(room_) : kMaxTokens;
     if (++tile_ <= later_tiles) return;
     tile_ = 0;
     head_ += schedule.tiling.gang;
@@ -176,46 +196,50 @@ class LineCutter {
   /// A tile that opens in share a has its piece of share s in slot a + s. Its pieces are thus side
   /// by side, and no two tiles meet.
   PAGEWARP_HOST_DEVICE void place_piece(const Problem& problem, const Schedule& schedule,
-                                        WorkItem& item, Range part, Merge& merge) const {
-    const int slot = head_in_gang_ * 2 * schedule.in_gangs(schedule.teams) + opener_ + share_;
-    const int state = schedule.line_states + slot * schedule.piece_states;
-    if (part.begin == 0) {
-      const int pieces = 1 + shares_over(item.blocks.size() - part.end);
-      merge = {pieces, state, schedule.piece_states, item.reserved_tile(problem, schedule.tiling),
-               item};
-    } else {
-      item.prior_state = kNoState;
-    }
-    item.result_state = state;
+                                        WorkItem& item, Range part, Crossing& crossing) const {
+    const int first_slot = 2 * (head_in_gang_ * schedule.in_gangs(schedule.teams) + opener_);
+    const int first_state = schedule.line_states + first_slot * schedule.piece_states;
+    const int pieces = 1 + shares_over(item.blocks.size() - opener_blocks_);
+    crossing = {{pieces, first_state, schedule.piece_states,
+                 item.reserved_tile(problem, schedule.tiling), item},
+                opening_team(schedule),
+                pieces};
+    if (part.begin > 0) item.prior_state = kNoState;
+    item.result_state = first_state + (share_ - opener_) * schedule.piece_states;
   }
 
   /// A region holds its team's running fold, and then the segments of the tile that it leaves open.
   PAGEWARP_HOST_DEVICE void place_segment(const Problem& problem, const Schedule& schedule,
                                           WorkItem& item, Range part, int segment,
-                                          Merge& merge) const {
+                                          Crossing& crossing) const {
     const int rows = item.used_rows(problem);
-    const int team = opener_ * schedule.tiling.gang + head_in_gang_;
-    const int running = schedule.line_states + team * schedule.region_states;
-    const int own = running + schedule.piece_states + part.begin / segment * rows;
-    if (opener_ != share_) {
-      item.result_state = own;
-      return;
+    const int running = schedule.line_states + opening_team(schedule) * schedule.region_states;
+    const int first_segment = running + schedule.piece_states;
+    const int own = part.begin / segment;
+    const int openers_last = (opener_blocks_ - 1) / segment;
+    const int last = (item.blocks.size() - 1) / segment;
+
+    if (own > 0 && own <= openers_last) item.prior_state = running;
+    if (own >= openers_last && last > openers_last) {
+      const int pieces = last - openers_last + 1;
+      // Where segments are longer than shares, some shares hold the start of none.
+      const int shares = lesser(pieces, 1 + shares_over(last * segment + 1 - opener_blocks_));
+      crossing = {{pieces, first_segment + openers_last * rows, rows,
+                   item.reserved_tile(problem, schedule.tiling), item},
+                  opening_team(schedule),
+                  shares};
+      item.result_state = first_segment + own * rows;
+    } else if (own < last) {
+      item.result_state = running;
     }
-    if (part.begin > 0) item.prior_state = running;
-    if (part.end == item.blocks.size()) return;
-    const bool ends_share = part.size() >= room_;
-    if (ends_share) {
-      const int pieces = ceil_div(item.blocks.size() - part.begin, segment);
-      merge = {pieces, own, rows, item.reserved_tile(problem, schedule.tiling), item};
-    }
-    item.result_state = ends_share ? own : running;
   }
 
   int64_t room_;  ///< Blocks from here to the share's end.
   int quota_;     ///< Capped at more than any tile has.
   int share_;
   int head_in_gang_;
-  int opener_;  ///< The share in which the current tile begins.
+  int opener_;         ///< The share in which the current tile begins.
+  int opener_blocks_;  ///< From that beginning to the end of that share.
 
   // The next block to cut.
   int sequence_;

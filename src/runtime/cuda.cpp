@@ -68,15 +68,19 @@ Hardware hardware_for(const Launch& launch) {
   return hardware;
 }
 
+Submission submission_to(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "asking about the stream");
+  return capture == cudaStreamCaptureStatusNone ? Submission::eager : Submission::captured;
+}
+
 void copy_to_host(void* host, const void* source, size_t row_bytes, size_t rows,
                   size_t stride_bytes, const Launch& launch) {
   hopper_hardware(launch.device);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
 
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &capture), "asking about the stream");
-  if (capture != cudaStreamCaptureStatusNone) {
+  if (submission_to(stream) == Submission::captured) {
     refuse(
         "validate (or PAGEWARP_VALIDATE) is on while the stream captures a CUDA graph; validation "
         "synchronises, so it needs an eager call");

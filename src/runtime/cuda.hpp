@@ -39,6 +39,11 @@ Hardware hopper_hardware(Device device);
 /// The same, and refuses a margin that leaves no SM.
 Hardware hardware_for(const Launch& launch);
 
+/// Whether a launch runs at once, or becomes part of a CUDA graph.
+enum class Submission { eager, captured };
+
+Submission submission_to(cudaStream_t stream);
+
 /// Lets one kernel have more than 48 KiB of shared memory, asking CUDA once for each device.
 class SharedMemoryLimit {
  public:

@@ -137,7 +137,8 @@ def test_a_strided_call_after_a_contiguous_one(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SPLIT)
-def test_a_workspace_full_of_ones(name):
+@pytest.mark.parametrize("bytes_", [(0xFF, 0x100), (0, 0x100)], ids=["ones", "random"])
+def test_a_workspace_full_of_anything(name, bytes_):
     call = Call(SPLIT[name], "cuda")
     expected = call.check()
     torch.cuda.synchronize()
@@ -145,7 +146,7 @@ def test_a_workspace_full_of_ones(name):
     with torch.cuda.stream(torch.cuda.Stream()):
         # The allocator keeps memory by stream, so these blocks are all that the call can be given.
         sizes = [1 << 20] * 4 + [1 << 27]
-        blocks = [torch.full((n,), 0xFF, dtype=torch.uint8, device="cuda") for n in sizes]
+        blocks = [torch.randint(*bytes_, (n,), dtype=torch.uint8, device="cuda") for n in sizes]
         del blocks
         assert all(map(same_bits, call.run(return_lse=True), expected))
 

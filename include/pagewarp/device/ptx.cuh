@@ -64,6 +64,13 @@ PAGEWARP_DEVICE void cp_async_16(uint32_t destination, const void* source, bool 
       : "memory");
 }
 
+PAGEWARP_DEVICE float4 load_if(bool condition, const float4* address, float4 otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(otherwise.x), "+f"(otherwise.y), "+f"(otherwise.z), "+f"(otherwise.w)
+               : "r"(int{condition}), "l"(address));
+  return otherwise;
+}
+
 PAGEWARP_DEVICE void store_if(bool condition, float* address, float value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "attention/forward/shapes.hpp"
+#include "attention/merge.hpp"
 #include "plan/sequence.hpp"
 
 namespace pagewarp::gpu::fwd {
@@ -57,6 +58,16 @@ int gang_size(const Problem& problem, int sms) {
   return gang;
 }
 
+/// The last share saves up to 1 us if its warps each have one row and one batch of pieces, and
+/// loses as much with more. A second launch also costs the host 3 us, unless a graph replays it.
+Merger choose_merger(const Problem& problem, const Schedule& schedule, Submission submission) {
+  constexpr int kTileRowsPerWarp = 16;
+  const Tiling& tiling = schedule.tiling;
+  const bool few_rows = expected_rows(problem) <= tiling.rows / kTileRowsPerWarp;
+  const bool pays = submission == Submission::eager || expects_few_pieces(problem, schedule);
+  return few_rows && pays && tiling.team == 1 ? Merger::last_share : Merger::kernel;
+}
+
 }  // namespace
 
 Tiling plain_tiling(const Problem& problem) {
@@ -64,7 +75,7 @@ Tiling plain_tiling(const Problem& problem) {
   return {.rows = shape.tile_rows(), .keys = shape.block_keys, .team = 1, .cached_keys = 0};
 }
 
-Choice choose(const Problem& problem, const Hardware& hardware, int margin) {
+Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission) {
   int sms = std::min(hardware.sms - margin, Schedule::kMaxWorkers);
   Tiling tiling = plain_tiling(problem);
   const int box_rows = tallest_box(problem, tiling.keys);
@@ -80,11 +91,13 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin) {
   tiling.cached_keys =
       hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
 
+  const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
   return {.shape = narrowest_shape(problem),
           .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
           .box_rows = box_rows,
+          .merger = choose_merger(problem, schedule, submission),
           .has_margin = margin > 0,
-          .schedule = make_schedule(problem, tiling, sms / tiling.team)};
+          .schedule = schedule};
 }
 
 std::string describe(const Choice& choice) {

@@ -13,10 +13,14 @@ namespace pagewarp::gpu::fwd {
 
 enum class LoadPath { tma, gather };
 
+/// Who joins the pieces of a tile: a kernel of its own, or the share that is last to finish one.
+enum class Merger { kernel, last_share };
+
 struct Choice {
   int shape;  ///< Its row in `kShapes`.
   LoadPath path;
   int box_rows;  ///< For the TMA path.
+  Merger merger;
   bool has_margin;
   Schedule schedule;  ///< A team of 2 is a cluster that multicasts.
 };
@@ -25,7 +29,7 @@ struct Choice {
 Tiling plain_tiling(const Problem& problem);
 
 /// `margin` is less than the SMs.
-Choice choose(const Problem& problem, const Hardware& hardware, int margin);
+Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission);
 
 std::string describe(const Choice& choice);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "attention/forward/consumer.cuh"
+#include "attention/forward/last_share.cuh"
 #include "attention/forward/launch.hpp"
 #include "attention/forward/params.cuh"
 #include "attention/forward/producer.cuh"
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
   __syncwarp();
   if (params.schedule.route == Route::tickets) {
+    if (threadIdx.x == 0) shared.queue.share = {};
     __syncthreads();
     ptx::wait_for_earlier_grids();
   } else {
@@ -61,6 +63,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
     Consumer<Config>(params, shared, warp / kWarpgroupWarps - 1).run();
+    if (params.merger == Merger::last_share) {
+      merge_if_last<Config>(params, shared.queue.share.edges, warp - kWarpgroupWarps);
+    }
   }
 
   // A CTA's shared memory must outlive its partner's last arrival there.
@@ -77,6 +82,7 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
   Params params{.key_map = {},
                 .value_map = {},
                 .path = choice.path,
+                .merger = choice.merger,
                 .has_margin = choice.has_margin,
                 .problem = problem,
                 .logits = LogitMap::of(problem),

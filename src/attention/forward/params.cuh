@@ -38,6 +38,7 @@ struct Params {
   PagedTensorMap key_map;  ///< The maps are set for the TMA path only.
   PagedTensorMap value_map;
   LoadPath path;
+  Merger merger;
   bool has_margin;
   Problem problem;
   LogitMap logits;

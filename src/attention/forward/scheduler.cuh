@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cuda/ptx>
 
+#include "attention/forward/last_share.cuh"
 #include "attention/forward/params.cuh"
 #include "attention/forward/survey.cuh"
 #include "attention/forward/work_queue.cuh"
@@ -22,8 +23,12 @@ class Scheduler {
   PAGEWARP_DEVICE void run() {
     const Route route = params_.schedule.route;
     if (route != Route::tickets) stream_share();
-    if (cluster_rank() == 0) store_merge(route);
-    if (route != Route::line) redeem_tickets(route == Route::both ? queue_.share.streamers : 0);
+    if (params_.merger == Merger::last_share) {
+      prepare_arrivals(params_.plan, queue_.share.edges);
+    } else if (cluster_rank() == 0) {
+      store_merge();
+    }
+    if (route != Route::line) redeem_tickets(queue_.share.streamers);
     publish(0, [](QueuedItem& item) { item = {}; });
   }
 
@@ -56,12 +61,11 @@ class Scheduler {
   }
 
   /// Hands the merge kernel what the share has left open, if anything. A word to a lane.
-  PAGEWARP_DEVICE void store_merge(Route route) const {
+  PAGEWARP_DEVICE void store_merge() const {
     static_assert(sizeof(Merge) <= kWarpThreads * sizeof(int));
     if (lane_index() < sizeof(Merge) / sizeof(int)) {
-      const int word = reinterpret_cast<const int*>(&queue_.share.merge)[lane_index()];
       reinterpret_cast<int*>(&params_.plan.merges[team_index()])[lane_index()] =
-          route == Route::tickets ? 0 : word;
+          reinterpret_cast<const int*>(&queue_.share.edges.leaving.merge)[lane_index()];
     }
     __syncwarp();
   }

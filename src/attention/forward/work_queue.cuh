@@ -30,7 +30,7 @@ struct ShareState {
   int streamers;
   bool has_first_item;  ///< It is cut already, and lies in the queue's first stage.
   LineCutter cutter;
-  Merge merge;
+  ShareEdges edges;
 };
 
 struct WorkQueue {
@@ -47,7 +47,7 @@ struct WorkQueue {
 
   PAGEWARP_DEVICE void cut(const Problem& problem, const Schedule& schedule,
                            const Sequence& sequence, LineCutter& cutter, QueuedItem& item) {
-    cutter.cut(problem, schedule, sequence, cluster_rank(), item, share.merge);
+    cutter.cut(problem, schedule, sequence, cluster_rank(), item, share.edges);
     item.source = cutter.done() ? Source::end_of_share : Source::line;
   }
 

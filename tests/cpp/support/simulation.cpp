@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <tuple>
 
 namespace pagewarp::test {
 namespace {
@@ -68,6 +69,7 @@ void Simulation::run_pass(const Problem& pass, const Workers& workers) {
 
   ++worker_.stage;
   run_items(plan);
+  check_crossings();
   ++worker_.stage;
   for (const Merge& merge : plan.merges()) {
     if (merge.pieces == 0) continue;
@@ -92,6 +94,27 @@ void Simulation::run_items(cpu::Plan& plan) {
       ++worker_.id;
       for (const WorkItem& item : jobs[job]) run_item(item);
     }
+  }
+}
+
+void Simulation::check_crossings() const {
+  const auto edges = plan_->edges();
+  const auto outline = [](const Crossing& crossing) {
+    const auto& [pieces, first_state, stride, rows, item] = crossing.merge;
+    return std::tuple(crossing.shares, pieces, first_state, stride, rows.begin, rows.end,
+                      item.sequence, item.kv_head, item.first_row, item.result_state);
+  };
+  std::vector<int> arrivals(edges.size());
+  for (const ShareEdges& share : edges) {
+    for (const Crossing& crossing : {share.entering, share.leaving}) {
+      if (crossing.shares == 0) continue;
+      ++arrivals.at(crossing.opener);
+      require(outline(crossing) == outline(edges[crossing.opener].leaving),
+              "two shares would merge a tile differently");
+    }
+  }
+  for (size_t team = 0; team < edges.size(); ++team) {
+    require(arrivals[team] == edges[team].leaving.shares, "a tile counts its shares wrongly");
   }
 }
 

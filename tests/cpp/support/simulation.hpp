@@ -55,6 +55,8 @@ class Simulation {
 
   void run_pass(const Problem& pass, const Workers& workers);
   void run_items(cpu::Plan& plan);
+  /// Whichever share ends last can merge, and knows that it is the last.
+  void check_crossings() const;
   void check_bounds(const WorkItem& item) const;
   void run_item(const WorkItem& item);
   void run_merge(const Merge& merge);

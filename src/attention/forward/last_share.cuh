@@ -1,0 +1,52 @@
+// Merging without a second launch. When its share is done, a CTA counts itself in for the tiles
+// that cross the share's two edges, and merges each one for which it is the last. Nobody waits, and
+// the order of the folds does not depend on who does them.
+#pragma once
+
+#include "attention/forward/params.cuh"
+#include "attention/merge_rows.cuh"
+#include "plan/arrival_counter.cuh"
+
+namespace pagewarp::gpu::fwd {
+
+inline constexpr int kShareEdges = 2;
+static_assert(Schedule::kMaxWorkers <= ArrivalCounter::kMaxArrivals);
+
+PAGEWARP_DEVICE Crossing& crossing_at(ShareEdges& edges, int edge) {
+  return edge == 0 ? edges.entering : edges.leaving;
+}
+
+/// The scheduler warp calls it once the share is cut, so the trips to memory pass under the work.
+PAGEWARP_DEVICE void prepare_arrivals(const DevicePlan& plan, ShareEdges& edges) {
+  const Crossing& crossing = crossing_at(edges, lane_index());
+  if (lane_index() < kShareEdges && crossing.shares > 0) {
+    ArrivalCounter(plan.counters->arrivals[crossing.opener]).prepare();
+  }
+  __syncwarp();
+}
+
+/// Every consumer calls it after its last item. `warp` counts from the first consumer's.
+template <class Config>
+PAGEWARP_DEVICE void merge_if_last(const Params& params, ShareEdges& edges, int warp) {
+  constexpr int kBarrier = 1 + Config::kShape.consumers;  // After those of the turns.
+  constexpr int kThreads = Config::kConsumerWarps * kWarpThreads;
+
+  ptx::named_barrier_sync(kBarrier, kThreads);
+  Crossing& own = crossing_at(edges, lane_index());
+  if (warp == 0 && lane_index() < kShareEdges && own.shares > 0) {
+    if (!ArrivalCounter(params.plan.counters->arrivals[own.opener]).arrive(own.shares))
+      own.shares = 0;
+  }
+  __syncwarp();
+  ptx::named_barrier_sync(kBarrier, kThreads);
+
+#pragma unroll 1
+  for (int edge = 0; edge < kShareEdges; ++edge) {
+    const Crossing& crossing = crossing_at(edges, edge);
+    if (crossing.shares == 0) continue;
+    merge_rows<typename Config::Element, kSmallMergeBatch>(
+        params.problem, params.states, crossing.merge, warp, Config::kConsumerWarps);
+  }
+}
+
+}  // namespace pagewarp::gpu::fwd
