@@ -76,12 +76,12 @@ def grouped_mm(
     float32_out = out_dtype == torch.float32
     if not (out_dtype is None or float32_out or out_dtype == a.dtype):
         raise ValueError(f"out_dtype is {out_dtype}; expected torch.float32 or {a.dtype}, as a has")
-    result: Tensor
     if _autograd.is_wanted(a, b, bias):
-        result = _ops.call(_ops.tracked_grouped_mm, *arguments, float32_out, False)
-    else:
-        operator = _ops.grouped_mm if is_compiling() else _grouped_mm
-        result = _ops.call(operator, *arguments, float32_out)
+        operator, any_layout = _ops.tracked_grouped_mm, False
+        tracked: Tensor = _ops.call(operator, *arguments, float32_out, any_layout)
+        return tracked
+    operator = _ops.grouped_mm if is_compiling() else _grouped_mm
+    result: Tensor = _ops.call(operator, *arguments, float32_out)
     return result
 
 

@@ -2,7 +2,7 @@
 //
 // The tile product's vectors run along the features where the weights have those contiguous, and
 // along the tokens otherwise. So the weights, which a small group reads for only a few tokens, are
-// never transposed. The order of every sum is the same either way.
+// never transposed.
 #pragma once
 
 #include <algorithm>
@@ -47,8 +47,11 @@ class GroupedTile {
     const gemm::Extents extents = problem_.extents(group);
     place(group, extents, number);
     start_sums();
-    for (int begin = extents.depth.begin; begin < extents.depth.end; begin += kGroupedDepth) {
-      add_block({begin, lesser(begin + kGroupedDepth, extents.depth.end)});
+    const bool dots = !along_features() && tokens_.size() <= kDotTokens;
+    const int step = dots ? kDotDepth : kGroupedDepth;
+    for (int begin = extents.depth.begin; begin < extents.depth.end; begin += step) {
+      const Range depth{begin, lesser(begin + step, extents.depth.end)};
+      dots ? add_dots(depth) : add_block(depth);
     }
     if (problem_.is_gated()) apply_gates();
     store();
@@ -57,6 +60,12 @@ class GroupedTile {
  private:
   static constexpr int kLanes = Machine::kLanes;
   using V = Simd<kLanes>;
+
+  // So few tokens would leave most lanes of the tile product idle. They take dot products, over
+  // runs of depth that are long enough for the processor to fetch the weights ahead.
+  static constexpr int kDotTokens = 4;
+  static constexpr int kDotDepth = 2048;
+  static_assert(size_t{kDotTokens} * kDotDepth <= GroupedStorage::kBlockFloats);
 
   /// The rows of an operand that a tile takes: one range, or two that it lays side by side.
   struct Rows {
@@ -179,6 +188,28 @@ class GroupedTile {
                         float* slot = tile.row(row) + column;
                         V::store(slot, V::load(slot) + block);
                       });
+  }
+
+  void add_dots(Range depth) const {
+    const Tile inputs{storage_.inputs.data(), kDotDepth};
+    const gemm::Operand& operand = problem_.inputs;
+    for_each_row(operand, {tokens_}, depth.begin, [&](int token, const char* source) {
+      if (operand.major == Major::row) {
+        read_row(inputs.row(token), source, problem_.dtype, depth.size());
+        return;
+      }
+      const int64_t stride = operand.of(group_).stride;
+      for (int i = 0; i < depth.size(); ++i) {
+        inputs.row(token)[i] = read_element(source + i * stride, problem_.dtype, 0);
+      }
+    });
+    float* weights = storage_.weights.data();
+    for_each_row(problem_.weights, features_, depth.begin, [&](int feature, const char* source) {
+      read_row(weights, source, problem_.dtype, depth.size());
+      for (int token = 0; token < tokens_.size(); ++token) {
+        sums().row(feature)[token] += dot<Machine>(weights, inputs.row(token), depth.size());
+      }
+    });
   }
 
   /// In place: result i comes from features that are not before feature i.

@@ -119,4 +119,25 @@ void multiply(LeftOperand a, Tile b, ProductShape shape, Finish finish) {
   TileProduct<Machine, Finish>(a, b, shape, finish).run();
 }
 
+/// The product of one row and one column. The order of its sum is fixed.
+template <class Machine>
+float dot(const float* a, const float* b, int depth) {
+  using V = Simd<Machine::kLanes>;
+  constexpr int kChains = 4;  // Independent sums, so that one multiply-add need not await another.
+  typename V::Floats sums[kChains] = {};
+  int i = 0;
+  while (i + kChains * Machine::kLanes <= depth) {
+#pragma GCC unroll 4
+    for (auto& sum : sums) {
+      sum += V::load(a + i) * V::load(b + i);
+      i += Machine::kLanes;
+    }
+  }
+  const typename V::Floats lanes = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  float total = 0;
+  for (int lane = 0; lane < Machine::kLanes; ++lane) total += lanes[lane];
+  for (; i < depth; ++i) total += a[i] * b[i];
+  return total;
+}
+
 }  // namespace pagewarp::cpu

@@ -16,8 +16,9 @@ namespace pagewarp::test {
 namespace {
 
 // Empty on each axis, a single element, and more than a tile on each axis.
-const std::vector<GroupSize> kSizes{{5, 24, 40}, {0, 16, 8},   {7, 0, 8},     {9, 19, 0},
-                                    {1, 1, 1},   {197, 9, 33}, {13, 403, 17}, {23, 37, 531}};
+const std::vector<GroupSize> kSizes{{5, 24, 40},   {0, 16, 8},    {7, 0, 8},
+                                    {9, 19, 0},    {1, 1, 1},     {197, 9, 33},
+                                    {13, 403, 17}, {23, 37, 531}, {3, 21, 2171}};
 
 template <class Run>
 std::string error_of(const ListCase& list_case, const Run& run) {
