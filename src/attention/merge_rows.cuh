@@ -4,8 +4,8 @@
 #include "attention/merge.hpp"
 #include "attention/row_state.cuh"
 #include "pagewarp/device/warp.cuh"
-#include "plan/collectives.cuh"
 #include "plan/work_item.hpp"
+#include "runtime/collectives.cuh"
 
 namespace pagewarp::gpu {
 

@@ -1,1 +1,1 @@
-target_sources(pagewarp_core PRIVATE launch.cpp)
+target_sources(pagewarp_core PRIVATE bfloat16.cu choice.cpp float16.cu launch.cu)

@@ -1,9 +1,9 @@
 // The kernels that plan. Each is one CTA, with a thread for each sequence.
 #include "pagewarp/device/ptx.cuh"
-#include "plan/collectives.cuh"
 #include "plan/device_plan.hpp"
 #include "plan/start_hints.hpp"
 #include "plan/survey.hpp"
+#include "runtime/collectives.cuh"
 #include "runtime/cuda.hpp"
 
 namespace pagewarp::gpu {

@@ -44,6 +44,8 @@ enum class Submission { eager, captured };
 
 Submission submission_to(cudaStream_t stream);
 
+inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
+
 /// Lets one kernel have more than 48 KiB of shared memory, asking CUDA once for each device.
 class SharedMemoryLimit {
  public:

@@ -12,6 +12,7 @@ add_executable(pagewarp_host_tests
   cpu_numerics_test.cpp
   grouped_list_test.cpp
   grouped_mm_test.cpp
+  grouped_tiling_test.cpp
   indexing_test.cpp
   planner_test.cpp
   refusal_test.cpp

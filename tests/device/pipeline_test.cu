@@ -70,6 +70,23 @@ testing::AssertionResult every_reader_sees_every_item() {
   return testing::AssertionSuccess();
 }
 
+__global__ void compare_skips(int* mismatches) {
+  RingPosition<5> stepped;
+  RingPosition<5> skipped;
+  *mismatches = 0;
+  for (int stages = 0; stages < 40; ++stages) {
+    for (int i = 0; i < stages; ++i) stepped.advance();
+    skipped.advance(stages);
+    *mismatches += stepped.stage != skipped.stage || stepped.parity != skipped.parity;
+  }
+}
+
+TEST_F(Ring, SkipsToWhereSingleStepsLead) {
+  const DeviceArray<int> mismatches(1);
+  run(compare_skips, {.threads = 1}, mismatches.data());
+  EXPECT_EQ(mismatches.to_host()[0], 0);
+}
+
 TEST_F(Ring, WrapsManyLaps) {
   EXPECT_TRUE(every_reader_sees_every_item<1>());
   EXPECT_TRUE(every_reader_sees_every_item<2>());

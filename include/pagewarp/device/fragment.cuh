@@ -41,6 +41,13 @@ struct Accumulator {
 
   PAGEWARP_DEVICE float& operator()(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
   PAGEWARP_DEVICE float operator()(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
+
+  /// The first `kCount` columns, for a narrower product into the same registers.
+  template <int kCount>
+  PAGEWARP_DEVICE Accumulator<kCount>& first_columns() {
+    static_assert(kCount <= kColumns);
+    return reinterpret_cast<Accumulator<kCount>&>(*this);
+  }
 };
 
 /// A left operand of 16-bit elements, two to a register.

@@ -20,8 +20,6 @@
 #pragma once
 
 #include <cuda.h>
-#include <cudaTypedefs.h>
-#include <cuda_runtime.h>
 
 #include <cstdint>
 #include <stdexcept>
@@ -29,6 +27,7 @@
 
 #include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/device/ptx.cuh"
+#include "pagewarp/device/tensor_map.cuh"
 
 namespace pagewarp {
 
@@ -49,51 +48,6 @@ struct PagedTensorMap {
   }
 };
 
-/// What a miss in L2 brings in. HBM is about 3% faster in runs of 256 bytes, if all are wanted.
-enum class L2Fetch { bytes_128, bytes_256 };
-
-namespace detail {
-
-/// Found through the runtime, so that nothing links to the driver's library.
-inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    if (function == nullptr) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return encoder;
-}
-
-/// A descriptor of four axes whose box is one panel of `Layout` wide and `box_rows` tall.
-template <class Layout>
-CUtensorMap encode_descriptor(void* data, const int64_t (&extents)[4], const int64_t (&strides)[3],
-                              int box_rows, L2Fetch fetch) {
-  constexpr int kElementBytes = sizeof(typename Layout::Element);
-  static_assert(kElementBytes == 1 || kElementBytes == 2 || kElementBytes == 4);
-  constexpr auto kType = kElementBytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                         : kElementBytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                              : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  constexpr auto kSwizzle = Layout::kSpanBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                            : Layout::kSpanBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                       : CU_TENSOR_MAP_SWIZZLE_32B;
-  const cuuint32_t box[]{Layout::kPanelWidth, cuuint32_t(box_rows), 1, 1};
-  const cuuint32_t steps[]{1, 1, 1, 1};
-  const auto promotion = fetch == L2Fetch::bytes_256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  CUtensorMap descriptor;
-  const CUresult result = tensor_map_encoder()(
-      &descriptor, kType, 4, data, reinterpret_cast<const cuuint64_t*>(extents),
-      reinterpret_cast<const cuuint64_t*>(strides), box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      kSwizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
-  }
-  return descriptor;
-}
-
-}  // namespace detail
-
 /// For loading row-major tiles of type `View` from `tensor`, which must not be empty. A tile is cut
 /// into at most 32 boxes of `box_rows` rows. With a page table, `box_rows` must divide the page
 /// size.
@@ -109,10 +63,10 @@ PagedTensorMap encode_paged_tensor_map(const PagedTensor& tensor, int box_rows,
   }
 
   using Map = PagedTensorMap;
-  return {.plain = detail::encode_descriptor<Layout>(
+  return {.plain = encode_tensor_map<Layout>(
               tensor.data, {tensor.width, tensor.page_size, tensor.heads, tensor.pages},
               {tensor.token_stride, tensor.head_stride, tensor.page_stride}, box_rows, fetch),
-          .clipping = detail::encode_descriptor<Layout>(
+          .clipping = encode_tensor_map<Layout>(
               tensor.data, {tensor.width, box_rows, Map::kOffsetExtent, Map::kOffsetExtent},
               {tensor.token_stride, int64_t{1} << Map::kLowStrideLog2,
                int64_t{1} << Map::kHighStrideLog2},

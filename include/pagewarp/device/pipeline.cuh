@@ -81,6 +81,12 @@ struct RingPosition {
       parity ^= 1;
     }
   }
+
+  PAGEWARP_DEVICE void advance(int stages) {
+    const int laps = (stage + stages) / kStages;
+    stage += stages - laps * kStages;
+    parity ^= laps & 1;
+  }
 };
 
 template <int kStages>
@@ -125,6 +131,10 @@ class PipelineReader {
     next_.advance();
     return stage;
   }
+
+  /// Passes over stages that other warps read. Parity tells only two laps apart, so wait again only
+  /// once all of them have filled.
+  PAGEWARP_DEVICE void skip(int stages) { next_.advance(stages); }
 
   PAGEWARP_DEVICE void release(int stage) { pipeline_.empty[stage].arrive_as_warp(); }
 

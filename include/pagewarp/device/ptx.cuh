@@ -129,6 +129,52 @@ PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const 
       : "memory");
 }
 
+PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[2],
+                              uint32_t barrier, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(barrier), "l"(policy.bits)
+      : "memory");
+}
+
+PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const int32_t (&at)[2],
+                                   uint32_t barrier, uint16_t ranks, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(barrier), "h"(ranks), "l"(policy.bits)
+      : "memory");
+}
+
+PAGEWARP_DEVICE void tma_store(const void* map, const int32_t (&at)[2], uint32_t source,
+                               L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2}], [%3], %4;" ::"l"(map),
+      "r"(at[0]), "r"(at[1]), "r"(source), "l"(policy.bits)
+      : "memory");
+}
+
+/// Adds the box to the tensor, in L2.
+PAGEWARP_DEVICE void tma_add(const void* map, const int32_t (&at)[2], uint32_t source,
+                             L2Policy policy) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2}], [%3], %4;" ::"l"(map),
+      "r"(at[0]), "r"(at[1]), "r"(source), "l"(policy.bits)
+      : "memory");
+}
+
+/// True in one lane of the warp, always the same. ptxas issues TMA under it without a loop over
+/// the lanes.
+PAGEWARP_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 PAGEWARP_DEVICE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
@@ -139,6 +185,27 @@ PAGEWARP_DEVICE void ldmatrix_x4(uint32_t* x, uint32_t row_address) {
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                : "r"(row_address)
                : "memory");
+}
+
+PAGEWARP_DEVICE void ldmatrix_x4_transposed(uint32_t* x, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+PAGEWARP_DEVICE void stmatrix_x4(uint32_t row_address, const uint32_t* x) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+      : "memory");
+}
+
+PAGEWARP_DEVICE void stmatrix_x4_transposed(uint32_t row_address, const uint32_t* x) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+      : "memory");
 }
 
 template <int kRegisters>
@@ -207,6 +274,16 @@ PAGEWARP_DEVICE uint32_t pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   }
   return pair;
+}
+
+/// The inverse, exactly.
+template <class T>
+PAGEWARP_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  } else {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  }
 }
 
 }  // namespace pagewarp::ptx

@@ -23,9 +23,12 @@ PAGEWARP_DEVICE int fresh_lane_index() {
   return thread % kWarpThreads;
 }
 
-/// The shuffle tells the compiler that the value is uniform, so what follows from it can live in
-/// uniform registers. The whole warp must call it.
-PAGEWARP_DEVICE int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpThreads, 0); }
+/// For a value that all lanes share. The shuffle tells the compiler so, and what follows from the
+/// value can then live in uniform registers. The whole warp must call it.
+PAGEWARP_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+/// The whole warp must call it.
+PAGEWARP_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpThreads); }
 
 PAGEWARP_DEVICE int cluster_rank() { return cuda::ptx::get_sreg_cluster_ctarank(); }
 

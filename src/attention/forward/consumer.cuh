@@ -11,13 +11,15 @@
 // output product of the item before.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/forward/params.cuh"
-#include "attention/forward/turn.cuh"
 #include "attention/forward/work_queue.cuh"
 #include "attention/output.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "pagewarp/device/mma.cuh"
+#include "runtime/turn.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -189,7 +191,8 @@ class Consumer {
   PipelineReader<1> queries_;
   PipelineReader<kShape.key_stages> keys_;
   PipelineReader<kShape.value_stages> values_;
-  Turn<kShape.turns, kShape.consumers> turn_;
+  std::conditional_t<kShape.turns == Turns::rotating, RotatingTurn<kShape.consumers>, FreeTurn>
+      turn_;
 
   // Copies from the item being scored, so that the loop does not wait on shared memory for them.
   Range blocks_;

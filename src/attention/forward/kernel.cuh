@@ -26,8 +26,7 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
   shared.key_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
   shared.value_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
   shared.queue.pipeline.init(1, kLoaderWarps + Config::kConsumerWarps);
-  shared.queue.wanted.init(team);
-  shared.queue.drawn_sent.init(1);
+  shared.queue.desk.init(team);
   fence_barrier_init();
 }
 
@@ -75,7 +74,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 template <class Config>
 void launch_config(const Problem& problem, const Choice& choice, const DevicePlan& plan,
                    cudaStream_t stream) {
-  constexpr size_t kMaxSharedBytes = 227 * 1024;
   static_assert(sizeof(SharedMemory<Config>) <= kMaxSharedBytes);
 
   const Schedule& schedule = choice.schedule;

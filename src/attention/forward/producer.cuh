@@ -64,7 +64,7 @@ PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader,
     const auto policy = streamed ? ptx::L2Policy::evict_first() : ptx::L2Policy::normal();
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
-      if (kOperand == Operand::keys && block == notice) queue.wanted.arrive_as_warp_in_cluster(1);
+      if (kOperand == Operand::keys && block == notice) queue.desk.give_notice();
       const auto lookup = loader.look_up(origin);
       origin.token += Tile::View::kRows;
       if (streamed) writer.wait_for_all_but(kStreamedTiles - 1);

@@ -3,22 +3,21 @@
 #pragma once
 
 #include <cstdint>
-#include <cuda/ptx>
 
 #include "attention/forward/last_share.cuh"
 #include "attention/forward/params.cuh"
 #include "attention/forward/survey.cuh"
 #include "attention/forward/work_queue.cuh"
-#include "plan/collectives.cuh"
 #include "plan/line.hpp"
 #include "plan/tickets.hpp"
+#include "runtime/collectives.cuh"
 
 namespace pagewarp::gpu::fwd {
 
 class Scheduler {
  public:
   PAGEWARP_DEVICE Scheduler(const Params& params, WorkQueue& queue)
-      : params_(params), queue_(queue), writer_(queue.pipeline) {}
+      : params_(params), queue_(queue), writer_(queue.pipeline), drawer_(queue.desk) {}
 
   PAGEWARP_DEVICE void run() {
     const Route route = params_.schedule.route;
@@ -77,7 +76,7 @@ class Scheduler {
     int entry = 0;
     int64_t ticket = team_index() - streamers;
     for (bool draws = ticket < 0;; draws = true) {
-      if (draws) ticket = dealt + (cluster_rank() == 0 ? draw() : receive());
+      if (draws) ticket = dealt + drawer_.draw(plan.counters->drawn, params_.schedule.tiling.team);
       if (ticket >= plan.counters->tickets) return;
       entry = seek_entry(entry, ticket);
       publish(0, [&](QueuedItem& item) {
@@ -103,50 +102,19 @@ class Scheduler {
     }
   }
 
-  /// Draws as late as the loaders allow: work taken early cannot go to a team that runs dry first.
-  PAGEWARP_DEVICE int64_t draw() {
-    if (notice_due_) {
-      queue_.wanted.wait(parity_);
-      parity_ ^= 1;
-    }
-    int64_t drawn = 0;
-    if (lane_index() == 0) {
-      drawn = atomicAdd(&params_.plan.counters->drawn, 1);
-      // The partner has read the last one, or its key loader would not have asked.
-      if (params_.schedule.tiling.team > 1) {
-        cuda::ptx::st_async(in_partner(&queue_.drawn), drawn,
-                            in_partner(queue_.drawn_sent.native()));
-      }
-    }
-    return from_lane(drawn, 0);
-  }
-
-  PAGEWARP_DEVICE int64_t receive() {
-    if (lane_index() == 0) queue_.drawn_sent.arrive_expecting(sizeof(queue_.drawn));
-    queue_.drawn_sent.wait(parity_);
-    parity_ ^= 1;
-    return from_lane(queue_.drawn, 0);
-  }
-
   /// Has one lane write the next item, in place.
   template <class Write>
   PAGEWARP_DEVICE void publish(int lane, Write write) {
     const auto [stage, full] = writer_.acquire();
     if (lane_index() == lane) write(queue_.items[stage]);
     full.arrive_as_warp();
-    notice_due_ = true;
-  }
-
-  template <class T>
-  PAGEWARP_DEVICE static T* in_partner(T* own) {
-    return static_cast<T*>(__cluster_map_shared_rank(own, 1));
+    drawer_.expect_notice();
   }
 
   const Params& params_;
   WorkQueue& queue_;
   PipelineWriter<WorkQueue::kStages> writer_;
-  bool notice_due_ = false;  ///< Whether the key loaders have an item to give notice of.
-  uint32_t parity_ = 0;      ///< Of the one barrier that this CTA's draws wait on.
+  TicketDrawer drawer_;
 };
 
 }  // namespace pagewarp::gpu::fwd

@@ -12,14 +12,12 @@
 #include <cstdint>
 
 #include "attention/forward/work_queue.cuh"
-#include "plan/collectives.cuh"
 #include "plan/line.hpp"
 #include "plan/start_hints.hpp"
 #include "plan/survey.hpp"
+#include "runtime/collectives.cuh"
 
 namespace pagewarp::gpu::fwd {
-
-PAGEWARP_DEVICE int team_index() { return cuda::ptx::get_sreg_clusterid_x(); }
 
 class ShareFinder {
  public:

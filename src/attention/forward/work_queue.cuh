@@ -5,8 +5,9 @@
 
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/pipeline.cuh"
-#include "plan/collectives.cuh"
 #include "plan/survey.hpp"
+#include "runtime/collectives.cuh"
+#include "runtime/ticket_desk.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -39,9 +40,7 @@ struct WorkQueue {
 
   QueuedItem items[kStages];
   Pipeline<kStages> pipeline;
-  Barrier wanted;      ///< In the team's first CTA: every key loader nears the end of its item.
-  Barrier drawn_sent;  ///< In its second CTA: `drawn` has come.
-  int64_t drawn;
+  TicketDesk desk;  ///< The key loaders give notice.
   CtaSums<Survey> sums;
   ShareState share;
 

@@ -1,0 +1,22 @@
+// Chooses the kernel and the grid from what the host knows: the tensors' shapes, never the offsets.
+// Every kernel adds a sum's terms in the same order, so the choice decides no bit of the result.
+#pragma once
+
+#include "gemm/problem.hpp"
+#include "gemm/shapes.hpp"
+#include "gemm/tiling.hpp"
+
+namespace pagewarp::gemm {
+
+/// CTAs that can run at once: the SMs of a whole GH100. The workspace is laid out for this many.
+inline constexpr int kMaxCtas = 144;
+
+struct Choice {
+  ShapeIndex shape;
+  Tiling tiling;
+  int teams;
+};
+
+Choice choose(const Problem& problem, int sms);
+
+}  // namespace pagewarp::gemm

@@ -1,0 +1,127 @@
+// The grouped kernel: persistent, one CTA an SM, with two consumer warpgroups and four single warps
+// that serve them.
+//
+//   scheduler ──► items, descriptors ──► loader ──► blocks ──► consumers ──► pieces ──► storers
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "gemm/consumer.cuh"
+#include "gemm/kernels.hpp"
+#include "gemm/loader.cuh"
+#include "gemm/scheduler.cuh"
+#include "gemm/storer.cuh"
+#include "pagewarp/device/tensor_map.cuh"
+#include "runtime/cuda.hpp"
+
+namespace pagewarp::gemm {
+
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+// The most that fit: a CTA has 168 registers a thread.
+inline constexpr int kServerRegisters = 40;
+inline constexpr int kConsumerRegisters = 232;
+
+template <class Config>
+PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared, int team) {
+  const int tile_warps = kTileSlabs / Config::kConsumerSlabs * kWarpgroupWarps;
+  shared.pipeline.init(1, team * tile_warps);
+  for (auto& pipeline : shared.piece_pipelines) pipeline.init(1, kWarpgroupWarps);
+  shared.queue.pipeline.init(1, kThreads / kWarpThreads - 1);
+  shared.queue.desk.init(team);
+  fence_barrier_init();
+}
+
+/// Only the scheduler waits for earlier grids: every other warp begins with an item from it.
+template <class Config>
+__global__ void __launch_bounds__(kThreads, 1)
+    grouped_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+
+  // A grid that starts early waits on whatever SMs are free, which a margin is meant to prevent.
+  if (!params.has_margin) ptx::allow_next_grid();
+  if (threadIdx.x == 0) init_barriers(shared, params.tiling.team);
+  __syncwarp();
+  sync_cluster();
+
+  const int warp = warp_index();
+  if (warp < kWarpgroupWarps) {
+    ptx::shrink_registers<kServerRegisters>();
+    if (warp < kConsumers) {
+      with_piece_view<typename Config::Element>(params.problem, [&](auto view) {
+        Storer<Config, decltype(view)>(params.problem, shared, warp).run();
+      });
+    } else if (warp == kConsumers) {
+      Loader<Config>(params, shared).run();
+    } else {
+      Scheduler(params, shared.queue).run();
+    }
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer<Config>(params, shared, warp / kWarpgroupWarps - 1).run();
+  }
+
+  // A CTA's shared memory must outlive its partner's last arrival there.
+  sync_cluster();
+}
+
+/// A descriptor for boxes of a whole panel of `View`. Its tensor is a placeholder.
+template <class View>
+CUtensorMap model_map(void* anywhere) {
+  using Layout = typename View::Layout;
+  constexpr int kLines = Layout::kPanelBytes / Layout::kSpanBytes;
+  return encode_tensor_map<Layout>(anywhere, {Layout::kPanelWidth, kLines}, {Layout::kSpanBytes},
+                                   kLines);
+}
+
+template <class Config>
+void launch_config(const Call& call) {
+  static_assert(sizeof(SharedMemory<Config>) <= gpu::kMaxSharedBytes);
+  const Choice& choice = call.choice;
+  Params params{.models = {model_map<typename Config::InputTile::View>(call.workspace),
+                           model_map<typename Config::WeightTile::View>(call.workspace)},
+                .problem = call.problem,
+                .tiling = choice.tiling,
+                .teams = choice.teams,
+                .workspace = call.workspace,
+                .has_margin = call.has_margin};
+  with_piece_view<typename Config::Element>(call.problem, [&](auto view) {
+    params.models[kOutMap] = model_map<decltype(view)>(call.workspace);
+  });
+
+  const auto* kernel = reinterpret_cast<const void*>(grouped_kernel<Config>);
+  static gpu::SharedMemoryLimit limit;
+  limit.raise(kernel, sizeof(SharedMemory<Config>));
+  void* arguments[]{&params};
+  gpu::launch_dependent(kernel,
+                        {.ctas = choice.teams * choice.tiling.team,
+                         .threads = kThreads,
+                         .cluster_ctas = choice.tiling.team,
+                         .shared_bytes = sizeof(SharedMemory<Config>)},
+                        arguments, call.stream);
+}
+
+template <class T, int kShapeIndex, Major kInputMajor>
+void launch_by_weights(const Call& call) {
+  call.problem.weights.major == Major::row
+      ? launch_config<Config<T, kShapeIndex, kInputMajor, Major::row>>(call)
+      : launch_config<Config<T, kShapeIndex, kInputMajor, Major::column>>(call);
+}
+
+template <class T, int kShapeIndex>
+void launch_shape(const Call& call) {
+  call.problem.inputs.major == Major::row ? launch_by_weights<T, kShapeIndex, Major::row>(call)
+                                          : launch_by_weights<T, kShapeIndex, Major::column>(call);
+}
+
+/// Instantiates every row of `kShapes` for `T`, and launches the chosen one.
+template <class T>
+void launch(const Call& call) {
+  constexpr auto kLaunchers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{&launch_shape<T, kIndex>...};
+  }(std::make_index_sequence<kShapes.size()>{});
+  kLaunchers[call.choice.shape](call);
+}
+
+}  // namespace pagewarp::gemm

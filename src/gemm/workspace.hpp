@@ -1,0 +1,31 @@
+// The grouped product's only memory: the counter of tiles, and each CTA's ring of descriptors.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gemm/choice.hpp"
+
+namespace pagewarp::gemm {
+
+/// The descriptors of a tile.
+enum MapIndex { kInputMap, kWeightMap, kOutMap, kTileMaps };
+
+/// Tiles that a CTA has in hand: one being stored, one multiplied, one loaded and one described.
+inline constexpr int kQueueStages = 4;
+
+struct alignas(128) DeviceWorkspace {
+  CUtensorMap maps[kMaxCtas][kQueueStages][kTileMaps];
+  unsigned long long drawn;  ///< Tickets drawn so far, apart from those that teams start with.
+
+  static constexpr size_t bytes() { return sizeof(DeviceWorkspace) + alignof(DeviceWorkspace); }
+
+  static DeviceWorkspace* in(void* workspace) {
+    const size_t padding = -reinterpret_cast<uintptr_t>(workspace) % alignof(DeviceWorkspace);
+    return reinterpret_cast<DeviceWorkspace*>(static_cast<char*>(workspace) + padding);
+  }
+};
+
+}  // namespace pagewarp::gemm
