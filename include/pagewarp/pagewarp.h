@@ -103,6 +103,38 @@ PAGEWARP_EXPORT pagewarp_status pagewarp_attention(const pagewarp_attention_args
 PAGEWARP_EXPORT pagewarp_status pagewarp_describe_attention(const pagewarp_attention_args* args,
                                                             char* text, size_t text_bytes);
 
+typedef struct pagewarp_attention_backward_args {
+  size_t size;
+
+  /* The forward call, with the `out` and `lse` that it wrote. Read before the call returns. */
+  const pagewarp_attention_args* forward;
+  pagewarp_tensor grad_out;
+  pagewarp_tensor grad_lse;
+
+  pagewarp_tensor grad_q;
+  pagewarp_tensor grad_k;
+  pagewarp_tensor grad_v;
+  pagewarp_tensor grad_sinks;
+
+  int64_t deterministic; /* A flag, as wide as keeps padding off the struct's end. */
+} pagewarp_attention_backward_args;
+
+static inline pagewarp_attention_backward_args pagewarp_attention_backward_defaults(void) {
+  pagewarp_attention_backward_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/* Sets `*bytes` to the workspace that the backward pass of `forward` needs. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_attention_backward_workspace_bytes(const pagewarp_attention_args* forward, size_t* bytes);
+
+/* Runs or enqueues as pagewarp_attention does. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_attention_backward(const pagewarp_attention_backward_args* args, void* workspace,
+                            size_t workspace_bytes, void* stream);
+
 typedef struct pagewarp_plan_args {
   size_t size;
 

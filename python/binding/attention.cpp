@@ -28,8 +28,7 @@ Tensor lse_shape(const Tensor& q) {
 /// LSE that was not asked for is a tensor without elements.
 TorchTensor allocate_lse(AttentionArgs& args, bool wanted) {
   if (wanted) return allocate(args.lse = lse_shape(args.q));
-  Tensor nothing = floats(0, args.q.device);
-  return allocate(nothing);
+  return allocate_nothing(args.q.device);
 }
 
 enum class Out { allocated, given };
@@ -77,7 +76,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
     library.def((name + ("(" + arguments + ") -> ") + results).c_str());
   };
   const std::string common = std::string("Tensor q, Tensor k, Tensor v") + CommonArguments::kSchema;
-  const std::string all = common + AllArguments::kSchema;
+  const std::string all = AllArguments::whole_schema();
   const std::string appending = std::string("Tensor q, Tensor(k!) k, Tensor(v!) v") +
                                 CommonArguments::kSchema + AllArguments::kSchema +
                                 AppendingArguments::kSchema;
@@ -86,6 +85,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
   def("common_attention_out", common + out, "()");
   def("attention", all, "(Tensor, Tensor)");
   def("attention_out", all + out, "Tensor");
+  // The last argument is for the backward pass, and is left on the stack.
+  def("tracked_attention", all + ", bool deterministic", "(Tensor, Tensor)");
   def("append_and_attend", appending, "(Tensor, Tensor)");
   def("append_and_attend_out", appending + out, "Tensor");
   def("describe_attention", all, "str");
@@ -97,6 +98,7 @@ STABLE_TORCH_LIBRARY_IMPL(pagewarp, CompositeExplicitAutograd, library) {
   library.impl("common_attention_out", boxed<attention_op<CommonArguments, Out::given>>);
   library.impl("attention", boxed<attention_op<AllArguments, Out::allocated>>);
   library.impl("attention_out", boxed<attention_op<AllArguments, Out::given>>);
+  library.impl("tracked_attention", boxed<attention_op<AllArguments, Out::allocated>>);
   library.impl("append_and_attend", boxed<attention_op<AppendingArguments, Out::allocated>>);
   library.impl("append_and_attend_out", boxed<attention_op<AppendingArguments, Out::given>>);
   library.impl("describe_attention", boxed<describe_attention_op>);

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "api/append_and_attend.hpp"
 #include "pagewarp/attention.hpp"
@@ -58,6 +59,11 @@ struct AllArguments {
       ", Tensor? sinks, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? cache_leftpad, "
       "Tensor? cache_batch_idx, int window_left, int window_right, int chunk, float softcap, "
       "int sm_margin, bool validate, bool return_lse";
+
+  /// From q on, for an operator that writes none of them.
+  static std::string whole_schema() {
+    return std::string("Tensor q, Tensor k, Tensor v") + CommonArguments::kSchema + kSchema;
+  }
 
   Stack* stack;
   CommonArguments common{.stack = stack};

@@ -14,6 +14,12 @@ inline Tensor floats(size_t count, Device device) {
   return Tensor::contiguous(nullptr, DType::float32, device, {static_cast<int64_t>(count)});
 }
 
+/// What an operator returns for a result that was not asked for.
+inline TorchTensor allocate_nothing(Device device) {
+  Tensor nothing = floats(0, device);
+  return allocate(nothing);
+}
+
 /// Freed while the kernel may still run: the allocator reuses it only later on the same stream.
 class Scratch {
  public:

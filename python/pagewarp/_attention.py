@@ -33,11 +33,14 @@ def attention(
     return_lse: bool = False,
     sm_margin: int = 0,
     validate: bool = False,
+    deterministic: bool = False,
 ) -> Any:
     """Computes softmax(scale * q k^T) v for each sequence of a batch.
 
     Offsets, lengths and tables are int32 and lie on the device of `q`. A GPU call does not read
     them on the host, so it can be captured in a CUDA graph and replayed with other contents.
+
+    Gradients flow to `q`, `k`, `v` and `sinks`, from the output and from the LSE.
 
     Args:
         q: Dense [batch, tokens, heads, dim], or packed [tokens, heads, dim] with `cu_seqlens_q`.
@@ -69,6 +72,8 @@ def attention(
         return_lse: Also returns each row's log-sum-exp, in float32 and to base e.
         sm_margin: SMs to leave free for other kernels.
         validate: Synchronises, and refuses a bad length, offset or page id. The CPU always does.
+        deterministic: Sums the gradient of `q` in a fixed order, as all else always is. It is also
+            on under `torch.use_deterministic_algorithms(True)`.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is
@@ -77,7 +82,8 @@ def attention(
 
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
-        NotImplementedError: From the backward pass, which does not exist yet.
+        NotImplementedError: From the backward pass of a call with `page_table` or
+            `cache_batch_idx`, and from a double backward.
     """
     common = (
         q, k, v, cu_seqlens_q, seqused_k, page_table, plan, scale, causal, max_seqlen_q,
@@ -85,5 +91,5 @@ def attention(
     )  # fmt: skip
     return attend(
         common, out, return_lse, sinks, window, chunk, softcap, sm_margin, cu_seqlens_k, seqused_q,
-        cache_leftpad, cache_batch_idx, validate,
+        cache_leftpad, cache_batch_idx, validate, deterministic,
     )  # fmt: skip

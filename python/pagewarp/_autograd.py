@@ -1,7 +1,7 @@
-"""Attention has no backward pass yet, and asking for one must fail and not give zeros.
+"""What the public functions do alike when an input requires a gradient.
 
-An autograd kernel written in Python would run on every call. So the operators have none, and
-a function comes here only when an input requires a gradient.
+A call that has no backward pass still runs forward. Asking for its gradient must then fail, and not
+give zeros.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,14 +13,12 @@ from torch import Tensor
 
 # An operator, so that `torch.compile` can trace the backward pass and fail only if it is run.
 @torch.library.custom_op("pagewarp::refuse_backward", mutates_args=())
-def _refuse_backward(grad: Tensor, function: str) -> Tensor:
-    raise NotImplementedError(
-        f"{function} has no backward pass yet; detach its inputs or use torch.no_grad()"
-    )
+def _refuse_backward(grad: Tensor, reason: str) -> Tensor:
+    raise NotImplementedError(reason)
 
 
 @_refuse_backward.register_fake
-def _fake_refuse_backward(grad: Tensor, function: str) -> Tensor:
+def _fake_refuse_backward(grad: Tensor, reason: str) -> Tensor:
     return grad.new_empty(())
 
 
@@ -28,14 +26,14 @@ class _DependsOn(torch.autograd.Function):
     """Gives a result the edges to its inputs that a backward pass would follow."""
 
     @staticmethod
-    def forward(ctx: Any, function: str, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.function = function
+    def forward(ctx: Any, reason: str, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.reason = reason
         ctx.shapes = [tensor.shape for tensor in inputs]
         return result.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        never = _refuse_backward(grad, ctx.function)
+        never = _refuse_backward(grad, ctx.reason)
         return None, None, *(never.expand(shape) for shape in ctx.shapes)
 
 
@@ -48,14 +46,31 @@ def is_wanted(*tensors: Tensor | None) -> bool:
 
 
 def forward_only(
-    function: str,
-    run: Callable[[], tuple[Tensor, Tensor]],
-    arguments: Iterable[object],
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The output and LSE that `run` returns, made to refuse a gradient for any of `arguments`."""
+    reason: str, run: Callable[[], tuple[Tensor, ...]], arguments: Iterable[object]
+) -> tuple[Tensor, ...]:
+    """What `run` returns, made to refuse a gradient for any of `arguments`."""
     with torch.no_grad():
         results = run()
     inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
-    result, lse = (_DependsOn.apply(function, x.detach(), *inputs) for x in results)
-    return (result if out is None else out.copy_(result)), lse
+    return tuple(_DependsOn.apply(reason, x.detach(), *inputs) for x in results)
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """Autograd follows a copy into `out`, and the backward pass then does not depend on `out`.
+
+    `copy_` would broadcast and convert, so what an operator would refuse is refused here.
+    """
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {[*out.shape]}; expected {[*result.shape]}")
+    if out.dtype != result.dtype:
+        raise ValueError(f"out has dtype {out.dtype}; expected {result.dtype}")
+    if out.device != result.device:
+        raise ValueError(f"out is on {out.device}; expected {result.device}")
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if size > 1 and stride == 0 and out.numel() > 0:
+            raise ValueError(
+                f"out has strides {[*out.stride()]}; expected axes that do not overlap"
+            )
+    return out.copy_(result)

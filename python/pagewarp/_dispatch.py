@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from pagewarp import _autograd, _ops
+from pagewarp import _attention_backward, _autograd, _ops
 
 # Outside a tracer, which could not follow it, an operator's `_op` saves a Python frame.
 _common_attention = _ops.common_attention._op
@@ -31,6 +31,7 @@ def attend(
     cache_leftpad: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
     validate: bool = False,
+    deterministic: bool = False,
     new_tokens: tuple[Any, ...] | None = None,
 ) -> Any:
     """`common` and `new_tokens` are groups of the operators' arguments, in their schemas' order."""
@@ -58,16 +59,29 @@ def attend(
     left, right = _ops.window_sides(window)
     arguments = (
         *common, sinks, cu_seqlens_k, seqused_q, cache_leftpad, cache_batch_idx, left, right, chunk,
-        softcap, sm_margin, validate, return_lse,
+        softcap, sm_margin, validate, return_lse or tracked,
     )  # fmt: skip
     if tracked:
-        run = partial(_run, arguments, new_tokens, out, traced)
-        results = _autograd.forward_only(
-            "pagewarp.attention", run, arguments + (new_tokens or ()), out
-        )
+        results = _run_tracked(arguments, new_tokens, out, traced, deterministic)
     else:
         results = _run(arguments, new_tokens, out, traced)
     return results if return_lse else results[0]
+
+
+def _run_tracked(
+    arguments: tuple[Any, ...],
+    new_tokens: tuple[Any, ...] | None,
+    out: Tensor | None,
+    traced: bool,
+    deterministic: bool,
+) -> tuple[Tensor, Tensor]:
+    reason = _attention_backward.why_none(arguments, appends=new_tokens is not None)
+    if reason is None:
+        result, lse = _ops.call(_ops.tracked_attention, *arguments, deterministic)
+    else:
+        run = partial(_run, arguments, new_tokens, out, traced)
+        result, lse = _autograd.forward_only(reason, run, arguments + (new_tokens or ()))
+    return _autograd.deliver(result, out), lse
 
 
 def _run(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pagewarp import _autograd, _ops
+from pagewarp import _autograd, _merge_backward, _ops
 
 
 def merge_states(
@@ -15,7 +15,8 @@ def merge_states(
     """Merges results of attention over disjoint sets of keys into the result over all of them.
 
     The sum is in float32 and in the order of the parts. Where a part's LSE is -inf its output is
-    not read, and a row that is empty in every part gives 0 and -inf.
+    not read, and a row that is empty in every part gives 0 and -inf. Gradients flow to every
+    part's output and LSE, and are 0 where that LSE is -inf.
 
     Args:
         outs: Up to 256 outputs of one shape and type, or a tensor that stacks them on a first axis.
@@ -29,7 +30,6 @@ def merge_states(
 
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
-        NotImplementedError: From the backward pass, which does not exist yet.
     """
     return merge(outs, lses, out, None)
 
@@ -48,20 +48,42 @@ def merge(
     if not outs or not lses:
         raise ValueError(f"{'lses' if outs else 'outs'} has 0 entries; expected at least 1")
 
-    def run() -> tuple[Tensor, Tensor]:
-        first_axis = 1 if stacked else 0
-        result = outs[0].new_empty(outs[0].shape[first_axis:], dtype=dtype) if out is None else out
-        lse = lses[0].new_empty(lses[0].shape[first_axis:])
-        try:
-            _ops.call(_ops.merge_states, outs, lses, stacked, result, lse)
-        except ValueError as refusal:
-            raise ValueError(_respelled(str(refusal))) from None
+    if not _autograd.is_wanted(*outs, *lses, out):
+        result, lse = _run(outs, lses, stacked, dtype, out)
         _ops.mark_written(result)
         return result, lse
+    if out is not None:  # It may be one of the parts, which the backward pass reads.
+        outs, dtype = [part.clone() for part in outs], out.dtype
+    result, lse = _tracked_merge(outs, lses, stacked, dtype)
+    return _autograd.deliver(result, out), lse
 
-    if _autograd.is_wanted(*outs, *lses, out):
-        return _autograd.forward_only("pagewarp.merge_states", run, (*outs, *lses), out)
-    return run()
+
+def _run(
+    outs: list[Tensor],
+    lses: list[Tensor],
+    stacked: bool,
+    dtype: torch.dtype | None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    first_axis = 1 if stacked else 0
+    result = outs[0].new_empty(outs[0].shape[first_axis:], dtype=dtype) if out is None else out
+    lse = lses[0].new_empty(lses[0].shape[first_axis:])
+    try:
+        _ops.call(_ops.merge_states, outs, lses, stacked, result, lse)
+    except ValueError as refusal:
+        raise ValueError(_respelled(str(refusal))) from None
+    return result, lse
+
+
+# Autograd takes no formula for an operator that writes to its arguments, as the C++ one does.
+_tracked_merge = torch.library.custom_op(
+    "pagewarp::tracked_merge_states",
+    _run,
+    mutates_args=(),
+    schema="(Tensor[] outs, Tensor[] lses, bool stacked, ScalarType? dtype) -> (Tensor, Tensor)",
+)
+_tracked_merge.register_fake(_run)
+_tracked_merge.register_autograd(_merge_backward.backward, setup_context=_merge_backward.save)
 
 
 def _respelled(refusal: str) -> str:

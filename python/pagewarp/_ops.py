@@ -62,6 +62,14 @@ def _fake_out_and_lse(**given: Any) -> tuple[Tensor, Tensor]:
     return _fake_out(**given), _fake_lse(**given)
 
 
+def _fake_gradients(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, wants_sinks: bool, **_: object
+) -> tuple[Tensor, ...]:
+    if sinks is None or not wants_sinks:
+        sinks = q.new_empty(0, dtype=torch.float32)
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v, sinks))
+
+
 def _fake_product(
     a: Tensor, b: Tensor, offs: Tensor | None, activation: int, float32_out: bool, **_: object
 ) -> Tensor:
@@ -84,6 +92,9 @@ common_attention = _operator("common_attention", _fake_out)
 common_attention_out = _operator("common_attention_out")
 attention = _operator("attention", _fake_out_and_lse)
 attention_out = _operator("attention_out", _fake_lse)
+tracked_attention = _operator("tracked_attention", _fake_out_and_lse, tracked=True)
+attention_backward = _operator("attention_backward", _fake_gradients)
+attention_backward_out = _operator("attention_backward_out")
 append_and_attend = _operator("append_and_attend", _fake_out_and_lse)
 append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
 append_kv = _operator("append_kv")
@@ -93,6 +104,7 @@ tracked_grouped_mm = _operator("tracked_grouped_mm", _fake_product, tracked=True
 merge_states = _operator("merge_states")
 plan = _operator("plan")
 describe_attention = torch.ops.pagewarp.describe_attention.default
+attention_backward_workspace_bytes = torch.ops.pagewarp.attention_backward_workspace_bytes.default
 
 VERSION: str = torch.ops.pagewarp.version()
 PLAN_SIZE: int = torch.ops.pagewarp.plan_size()

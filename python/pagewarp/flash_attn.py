@@ -4,8 +4,8 @@
 as `s_aux` (attention sinks) and `out`, is keyword-only.
 
 `num_splits`, `pack_gqa` and the maximum lengths are only hints. In particular `num_splits=1` does
-not keep a request's bits independent of its batch; `batch_invariant=True` does. Results are
-deterministic whatever `deterministic` says. An option that is not implemented raises
+not keep a request's bits independent of its batch; `batch_invariant=True` does. `deterministic`
+concerns only the gradient of `q`: all else always is. An option that is not implemented raises
 NotImplementedError, and a call that is refused raises ValueError. Both name the argument.
 """
 
@@ -72,6 +72,7 @@ def flash_attn_func(
             out=out,
             return_lse=return_attn_probs,
             sm_margin=sm_margin,
+            deterministic=deterministic,
         )
     except ValueError as refusal:
         raise _respelled(refusal) from None
@@ -124,7 +125,7 @@ def flash_attn_varlen_func(
     try:
         return _attend(
             common, out, return_attn_probs, s_aux, window_size, attention_chunk, softcap, sm_margin,
-            cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q,
+            cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, deterministic=deterministic,
         )  # fmt: skip
     except ValueError as refusal:
         raise _respelled(refusal, page_table="block_table") from None
@@ -173,6 +174,9 @@ def flash_attn_with_kvcache(
     `pagewarp.append_kv` would. With `rotary_cos` and `rotary_sin`, the new keys and a copy of the
     queries are rotated, starting from position `rotary_seqlens`, or else `cache_seqlens`. Without
     `causal`, a window or a chunk, all the queries of a sequence are at that first position.
+
+    Gradients flow through a call over a dense cache that has no `cache_batch_idx` and appends
+    nothing.
 
     Returns `out`, or four tensors with `return_softmax_lse`: `out`, `lse`, and two empty ones
     where FlashAttention-3 returns the partial results of its splits.

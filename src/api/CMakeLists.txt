@@ -5,8 +5,10 @@ target_sources(pagewarp_core PRIVATE
   append_problem.cpp
   argument.cpp
   attention.cpp
+  attention_backward.cpp
   attention_contents.cpp
   attention_problem.cpp
+  backward_problem.cpp
   build_info.cpp
   c_abi.cpp
   grouped_contents.cpp

@@ -185,6 +185,14 @@ void Argument::require_vector_rows() const {
   }
 }
 
+bool Argument::has_vector_rows() const {
+  if (empty()) return true;
+  for (int axis = 0; axis < rank() - 1; ++axis) {
+    if (byte_stride(axis) % kVectorBytes != 0) return false;
+  }
+  return (size(-1) == 1 || stride(-1) == 1) && is_aligned(tensor_->data, kVectorBytes);
+}
+
 void Argument::require_no_overlap() const {
   if (empty()) return;
   // Each axis must step over all that the finer axes span. An exact test would also admit axes that

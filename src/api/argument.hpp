@@ -80,6 +80,8 @@ class Argument {
   void require_contiguous_rows() const;
   /// As `require_contiguous_rows`, and every row starts on a multiple of `kVectorBytes`.
   void require_vector_rows() const;
+  /// Whether the rows are contiguous and aligned, as `require_vector_rows` asks.
+  bool has_vector_rows() const;
   /// For a tensor that is written: no two of its elements share an address.
   void require_no_overlap() const;
 

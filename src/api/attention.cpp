@@ -12,13 +12,6 @@ namespace {
 
 bool has_rows(const Problem& problem) { return problem.q.pages > 0 && problem.q.page_size > 0; }
 
-gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr) {
-  return {.device = args.q.device,
-          .stream = stream,
-          .workspace = workspace.data,
-          .sm_margin = args.sm_margin};
-}
-
 }  // namespace
 
 size_t attention_workspace_bytes(const AttentionArgs& args) {

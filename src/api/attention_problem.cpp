@@ -193,20 +193,8 @@ class ProblemBuilder {
 
   void read_lse() {
     const Argument lse("lse", args_.lse);
-    const PagedTensor& q = problem_.q;
-    if (packed_queries()) {
-      lse.require_shape({q.heads, q.page_size}, "[heads, tokens]");
-    } else {
-      lse.require_shape({q.pages, q.heads, q.page_size}, "[batch, heads, tokens]");
-    }
-    lse.require_dtype({DType::float32});
-    lse.require_device_of(q_);
-    lse.require_addressable();
+    problem_.lse = as_lse(lse, q_);
     lse.require_no_overlap();
-    problem_.lse = {.data = lse.data<float>(),
-                    .entry_stride = packed_queries() ? 0 : lse.stride(0),
-                    .head_stride = lse.stride(-2),
-                    .token_stride = lse.stride(-1)};
   }
 
   void read_sinks() {
@@ -273,6 +261,22 @@ Mask make_mask(Window window, int64_t chunk) {
   return mask;
 }
 
+LseTensor as_lse(const Argument& lse, const Argument& q) {
+  const bool packed = q.rank() == 3;
+  if (packed) {
+    lse.require_shape({q.size(1), q.size(0)}, "[heads, tokens]");
+  } else {
+    lse.require_shape({q.size(0), q.size(2), q.size(1)}, "[batch, heads, tokens]");
+  }
+  lse.require_dtype({DType::float32});
+  lse.require_device_of(q);
+  lse.require_addressable();
+  return {.data = lse.data<float>(),
+          .entry_stride = packed ? 0 : lse.stride(0),
+          .head_stride = lse.stride(-2),
+          .token_stride = lse.stride(-1)};
+}
+
 int32_t* index_data(const Argument& tensor, const Argument& model) {
   tensor.require_dtype({DType::int32});
   tensor.require_device_of(model);
@@ -289,6 +293,13 @@ int32_t* plan_data(const Tensor& plan, const Argument& model) {
 
 Problem make_problem(const AttentionArgs& args, Output output) {
   return ProblemBuilder(args).build(output);
+}
+
+gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace, void* stream) {
+  return {.device = args.q.device,
+          .stream = stream,
+          .workspace = workspace.data,
+          .sm_margin = args.sm_margin};
 }
 
 }  // namespace pagewarp

@@ -6,6 +6,7 @@
 #include "api/argument.hpp"
 #include "pagewarp/attention.hpp"
 #include "plan/problem.hpp"
+#include "runtime/launch.hpp"
 
 namespace pagewarp {
 
@@ -14,7 +15,12 @@ enum class Output { required, optional };
 
 Problem make_problem(const AttentionArgs& args, Output output);
 
+gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr);
+
 Mask make_mask(Window window, int64_t chunk);
+
+/// Checks a tensor that has a float for each row of `q`, which has been checked.
+LseTensor as_lse(const Argument& lse, const Argument& q);
 
 /// The entries of an int32 tensor, of a shape already checked, on the device of `model`.
 int32_t* index_data(const Argument& tensor, const Argument& model);

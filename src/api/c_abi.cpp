@@ -12,6 +12,7 @@
 
 #include "pagewarp/append.hpp"
 #include "pagewarp/attention.hpp"
+#include "pagewarp/attention_backward.hpp"
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/grouped_mm.hpp"
 #include "pagewarp/merge.hpp"
@@ -112,6 +113,19 @@ AttentionArgs from_c(const pagewarp_attention_args* given) {
           .shared_prefix_len = args.shared_prefix_len,
           .batch_invariant = args.batch_invariant != 0,
           .plan = from_c(args.plan)};
+}
+
+AttentionBackwardArgs from_c(const pagewarp_attention_backward_args* given) {
+  const auto args = completed(given, pagewarp_attention_backward_defaults(), "attention_backward");
+  if (args.forward == nullptr) refuse("forward is null; expected a pagewarp_attention_args");
+  return {.forward = from_c(args.forward),
+          .grad_out = from_c(args.grad_out),
+          .grad_lse = from_c(args.grad_lse),
+          .grad_q = from_c(args.grad_q),
+          .grad_k = from_c(args.grad_k),
+          .grad_v = from_c(args.grad_v),
+          .grad_sinks = from_c(args.grad_sinks),
+          .deterministic = args.deterministic != 0};
 }
 
 PlanArgs from_c(const pagewarp_plan_args* given) {
@@ -216,6 +230,21 @@ pagewarp_status pagewarp_describe_attention(const pagewarp_attention_args* args,
     if (text == nullptr) refuse("text is null; expected a buffer");
     if (text_bytes == 0) refuse("text_bytes is 0; expected at least 1");
     copy_truncated(describe_attention(from_c(args)), {text, text_bytes});
+  });
+}
+
+pagewarp_status pagewarp_attention_backward_workspace_bytes(const pagewarp_attention_args* forward,
+                                                            size_t* bytes) {
+  return status_of([&] {
+    if (bytes == nullptr) refuse("bytes is null; expected the address of a size_t");
+    *bytes = attention_backward_workspace_bytes(from_c(forward));
+  });
+}
+
+pagewarp_status pagewarp_attention_backward(const pagewarp_attention_backward_args* args,
+                                            void* workspace, size_t workspace_bytes, void* stream) {
+  return status_of([&] {
+    attention_backward(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream);
   });
 }
 

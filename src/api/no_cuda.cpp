@@ -1,4 +1,5 @@
 // The GPU back end of a build without the CUDA toolkit: it refuses every call.
+#include "attention/backward.hpp"
 #include "attention/cache/launch.hpp"
 #include "attention/forward.hpp"
 #include "gemm/launch.hpp"
@@ -20,6 +21,12 @@ size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor(
 void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor("q"); }
 
 std::string describe_forward(const Problem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("q");
+}
+
+size_t backward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor("q"); }
+
+void backward(const BackwardProblem& /*problem*/, const Launch& /*launch*/) {
   refuse_cuda_tensor("q");
 }
 

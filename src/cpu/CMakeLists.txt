@@ -1,4 +1,5 @@
 target_sources(pagewarp_core PRIVATE
+  backward.cpp
   cache.cpp
   forward.cpp
   grouped_mm.cpp
@@ -9,7 +10,7 @@ target_sources(pagewarp_core PRIVATE
 # Neither of the first two flags reorders a sum or drops NaN and infinity: one fuses multiply-adds,
 # and the other lets loops that select between floats be vectorised. The ABI warning is about wide
 # vectors passed by value, which never leave these files.
-set_property(SOURCE forward.cpp grouped_mm.cpp TARGET_DIRECTORY pagewarp_core
+set_property(SOURCE backward.cpp forward.cpp grouped_mm.cpp TARGET_DIRECTORY pagewarp_core
   PROPERTY COMPILE_OPTIONS -ffp-contract=fast -fno-trapping-math -Wno-psabi)
 
 # clang-tidy from PyPI has no omp.h. This shows it the compiler's, and changes nothing for the

@@ -91,9 +91,8 @@ class AttentionTile {
     const Sequence& sequence = item_.sequence;
     for (int key = keys.begin; key < keys.end; ++key) {
       const Slot slot = problem_.page_table.locate(sequence.cache_row, sequence.key_offset + key);
-      float* row = tile.row(key - keys.begin);
-      read_row(row, tensor.row(slot, item_.kv_head), problem_.dtype, tensor.width);
-      std::fill(row + tensor.width, row + round_up(tensor.width, kLanes), 0.F);
+      read_padded_row(tile.row(key - keys.begin), tensor.row(slot, item_.kv_head), problem_.dtype,
+                      tensor.width, kLanes);
     }
     return tile;
   }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/simd.hpp"
 #include "pagewarp/tensor.hpp"
 
 namespace pagewarp::cpu {
@@ -88,6 +89,12 @@ inline void read_row(float* target, const void* source, DType dtype, int count) 
   }
 }
 
+/// Also writes zeros after the row, up to a multiple of `lanes`.
+inline void read_padded_row(float* target, const void* source, DType dtype, int count, int lanes) {
+  read_row(target, source, dtype, count);
+  std::fill(target + count, target + round_up(count, lanes), 0.F);
+}
+
 inline void write_row(void* target, const float* source, DType dtype, int count) {
   if (dtype == DType::bfloat16) {
     detail::narrow_row<BFloat16>(static_cast<uint16_t*>(target), source, count);
@@ -102,6 +109,14 @@ inline float read_element(const void* array, DType dtype, int index) {
   if (dtype == DType::float32) return static_cast<const float*>(array)[index];
   const uint16_t bits = static_cast<const uint16_t*>(array)[index];
   return dtype == DType::bfloat16 ? BFloat16::widen(bits) : Float16::widen(bits);
+}
+
+inline void write_element(void* array, DType dtype, int index, float value) {
+  if (dtype == DType::float32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    write_row(static_cast<uint16_t*>(array) + index, &value, dtype, 1);
+  }
 }
 
 }  // namespace pagewarp::cpu

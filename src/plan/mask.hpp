@@ -27,6 +27,19 @@ struct Mask {
     }
     return seen;
   }
+
+  /// The inverse: the queries that see `key`, which is one of `keys`. Neither end ever falls as the
+  /// key rises.
+  PAGEWARP_HOST_DEVICE Range viewers(int key, int queries, int keys) const {
+    Range positions{key - right, key + left + 1};
+    if (chunked) {
+      const int start = chunk.quotient(key) * chunk.value();
+      positions = {greater(positions.begin, start), lesser(positions.end, start + chunk.value())};
+    }
+    const int shift = queries - keys;
+    return {clamped(positions.begin + shift, 0, queries),
+            clamped(positions.end + shift, 0, queries)};
+  }
 };
 
 }  // namespace pagewarp

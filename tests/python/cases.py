@@ -103,11 +103,11 @@ class Call:
         return _ops.describe_attention(*_ops.arguments(**self.arguments))
 
     def blank_out(self):
-        return self._blank(*self.arguments["q"].shape[:-1], self.case.widths[1])
+        return self.blank(*self.arguments["q"].shape[:-1], self.case.widths[1])
 
     def live_rows(self, out, lse):
         """The results of the queries in use, one after another."""
-        return [rows[self._query_rows] for rows in as_rows(out, lse)]
+        return [rows[self.query_rows] for rows in as_rows(out, lse)]
 
     def expected(self):
         """For every row of `q`, in use or not."""
@@ -117,7 +117,7 @@ class Call:
         unused = expect(q.new_zeros(1, *q.shape[1:]), k[:0], v[:0], **self.options)
 
         source = torch.full((math.prod(self.arguments["q"].shape[:-2]),), len(q), device=q.device)
-        source[self._query_rows] = torch.arange(len(q), device=q.device)
+        source[self.query_rows] = torch.arange(len(q), device=q.device)
         joined = Expected.join([*parts, unused])
         return Expected(*(column[source] for column in vars(joined).values()))
 
@@ -131,7 +131,7 @@ class Call:
         assert same_bits(self.run(), out), "a second call, without the LSE, gave other bits"
         return out, lse
 
-    def _blank(self, *shape):
+    def blank(self, *shape):
         style = "compact" if self.case.strides == "halves" else self.case.strides
         return Guarded(shape, self.device, self.dtype, style, self.case.guard)
 
@@ -153,17 +153,17 @@ class Call:
         case, counts, values = self.case, self.query_counts, self.values[0]
         if case.queries == "packed":
             starts, total = self._pack("cu_seqlens_q", counts)
-            q, has_unused = self._blank(total, *values.shape[1:]).tensor, case.spare > 0
+            q, has_unused = self.blank(total, *values.shape[1:]).tensor, case.spare > 0
         else:
             capacity = max(counts) + case.spare
             starts = [entry * capacity for entry in range(len(counts))]
-            q = self._blank(len(counts), capacity, *values.shape[1:]).tensor
+            q = self.blank(len(counts), capacity, *values.shape[1:]).tensor
             has_unused = min(counts) < capacity
         if has_unused:
             self._pass_vector("seqused_q", counts)
 
         rows = self._indices((s, s + n) for s, n in zip(starts, counts, strict=True))
-        self._query_rows = rows = rows.to(self.device)
+        self.query_rows = rows = rows.to(self.device)
         q[(rows,) if q.dim() == 3 else _divide(rows, q.shape[1])] = values
         self.arguments["q"] = q
 
@@ -223,9 +223,10 @@ class Call:
     def _store_keys(self, shape, source, slots):
         heads, widths = self.case.heads[1], self.case.widths
         if self.case.strides == "halves":
-            tensors = self._blank(*shape, heads, sum(widths)).tensor.split(widths, -1)
+            tensors = self.blank(*shape, heads, sum(widths)).tensor.split(widths, -1)
         else:
-            tensors = [self._blank(*shape, heads, width).tensor for width in widths]
+            tensors = [self.blank(*shape, heads, width).tensor for width in widths]
+        self.live_keys, self.key_slots = source, slots
         place = (slots,) if len(shape) == 1 else _divide(slots, shape[1])
         for name, tensor, values in zip("kv", tensors, self.values[1:], strict=True):
             tensor[place] = values[source]

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from pagewarp import _ops
 
-pytest.register_assert_rewrite("cases", "memory", "products", "reference", "server")
+pytest.register_assert_rewrite("cases", "gradients", "memory", "products", "reference", "server")
 
 # The same examples on every run. `--hypothesis-profile=soak` looks for new ones, and shrinks them.
 UNHURRIED = settings(deadline=None, suppress_health_check=list(HealthCheck))

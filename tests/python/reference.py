@@ -28,7 +28,7 @@ def _product(a, b):
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
-def _attend(q, k, v, seen, scale, softcap, sinks):
+def attend_plainly(q, k, v, seen, scale, softcap, sinks):
     """Textbook attention in the type of `q`. Returns the output and the masked logits."""
     heads, group = q.shape[1], q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -95,8 +95,8 @@ def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, **mask):
     """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width]."""
     seen = visible(len(q), len(k), q.device, **mask)
     options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
-    plain, _ = _attend(q, k, v, *options)
-    out, logits = _attend(q.double(), k.double(), v.double(), *options)
+    plain, _ = attend_plainly(q, k, v, *options)
+    out, logits = attend_plainly(q.double(), k.double(), v.double(), *options)
     lse = logits.logsumexp(-1).T
 
     # The LSE is float32 arithmetic on exact products, whatever the inputs' type, so its error is a

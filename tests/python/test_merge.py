@@ -6,21 +6,12 @@ import pytest
 import torch
 
 import pagewarp
-from memory import GUARD, Guarded, randn, random_qkv, same_bits
+from memory import GUARD, Guarded, random_qkv, same_bits
 from pagewarp.flash_attn import flash_attn_combine
+from partial_results import draw
 from reference import as_rows, expect_dense
 
 STYLES = "compact", "head_major", "gaps", "odd_units"
-
-
-def draw(count, shape, device, dtype=torch.bfloat16):
-    """Stacked parts. A third of their rows are empty and hold NaN, and the first is so in all."""
-    outs = randn(count, *shape, device=device, dtype=dtype)
-    lses = 4 * randn(count, *shape[:-1], device=device, dtype=torch.float32, seed=1)
-    empty = randn(*lses.shape, device=device, seed=2) > 0.43
-    empty.view(count, -1)[:, 0] = True
-    outs[empty], lses[empty] = math.nan, -math.inf
-    return outs, lses.transpose(-1, -2)
 
 
 def check(outs, lses, out, lse):
@@ -161,19 +152,6 @@ def test_refusals(device):
         with pytest.raises(ValueError, match=rf"^{name} .*expected"):
             pagewarp.merge_states(outs, lses, out=given)
     assert out.isnan().all()
-
-
-@pytest.mark.parametrize("with_out", [False, True])
-@pytest.mark.parametrize("tracked", [0, 1], ids=["outs", "lses"])
-def test_forward_works_and_backward_raises(device, tracked, with_out):
-    parts = draw(2, (5, 2, 64), device)
-    expected = pagewarp.merge_states(*parts)
-    parts[tracked].requires_grad_()
-    results = pagewarp.merge_states(*parts, out=torch.empty_like(expected[0]) if with_out else None)
-    assert all(map(same_bits, results, expected))
-    for result in results:
-        with pytest.raises(NotImplementedError, match=r"^pagewarp\.merge_states has no backward"):
-            result.sum().backward()
 
 
 @pytest.mark.parametrize(("splits", "width"), [(1, 64), (5, 59), (133, 512)])

@@ -13,7 +13,7 @@ from pagewarp import _ops, flash_attn
 
 DENSE = Case(((9, 40), (9, 40)), widths=(64, 32), queries="dense", keys="dense", causal=True)
 PAGED = Case(((9, 40), (1, 25)), keys=16, spare=1, left_pad=2, batch_idx=True, sinks="float32")
-NO_BACKWARD = "no backward pass"
+NO_BACKWARD = "page_table .*no backward pass"
 
 
 def without_nan(call):
@@ -140,10 +140,12 @@ def test_forward_works_and_backward_raises(device, name, with_out):
 @pytest.mark.parametrize("with_out", [False, True])
 def test_compiled_forward_works_and_backward_raises(device, with_out):
     def layer(q, k, v):
-        return pagewarp.attention(q, k, v, out=torch.empty_like(q) if with_out else None)
+        out = torch.empty_like(q) if with_out else None
+        return pagewarp.attention(q, k, v, page_table=table, out=out)
 
     q, k, v = random_qkv((1, 9, 4, 64), (1, 40, 2, 64), device)
-    expected = pagewarp.attention(q, k, v)
+    table = int32([[0]], device)
+    expected = layer(q, k, v)
     out = torch.compile(layer, fullgraph=True, backend="aot_eager")(q.requires_grad_(), k, v)
     assert same_bits(out, expected)
     with pytest.raises(NotImplementedError, match=NO_BACKWARD):

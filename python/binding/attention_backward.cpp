@@ -1,0 +1,139 @@
+// The operators of attention's backward pass. Each takes the forward call's arguments first.
+#include "pagewarp/attention_backward.hpp"
+
+#include <torch/headeronly/util/shim_utils.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "api/argument.hpp"
+#include "attention_arguments.hpp"
+#include "scratch.hpp"
+
+namespace pagewarp::binding {
+namespace {
+
+/// A view without memory, for `allocate`.
+Tensor contiguous_like(const Tensor& model) {
+  Tensor view = model;
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride *= std::max<int64_t>(view.shape[axis], 1);
+  }
+  return view;
+}
+
+struct BackwardArguments {
+  /// It follows all those of the forward call.
+  static constexpr const char* kSchema =
+      ", Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool deterministic";
+
+  Stack* stack;
+  AllArguments all{.stack = stack};
+  TorchTensor out = stack->take_tensor();
+  TorchTensor lse = stack->take_tensor();
+  TorchTensor grad_out = stack->take_optional_tensor();
+  TorchTensor grad_lse = stack->take_optional_tensor();
+  bool deterministic = stack->take<bool>();
+
+  AttentionBackwardArgs views() {
+    AttentionBackwardArgs args{.forward = all.views(),
+                               .grad_out = view_of(grad_out, "grad_out"),
+                               .grad_lse = view_of(grad_lse, "grad_lse"),
+                               .deterministic = deterministic};
+    args.forward.out = view_of(out, "out");
+    args.forward.lse = view_of(lse, "lse");
+    return args;
+  }
+
+  /// Nobody chose the layout of `grad_out`, and it is absent if only the LSE was used. That is
+  /// settled here because a tracer does not know addresses.
+  void make_grad_out_readable(AttentionBackwardArgs& args) {
+    if (grad_out && Argument("grad_out", args.grad_out).has_vector_rows()) return;
+    args.grad_out = contiguous_like(grad_out ? args.grad_out : args.forward.out);
+    TorchTensor readable = allocate(args.grad_out);
+    TORCH_ERROR_CODE_CHECK(
+        grad_out ? aoti_torch_copy_(readable.get(), grad_out.get(), /*non_blocking=*/0)
+                 : aoti_torch_zero_(readable.get()));
+    grad_out = std::move(readable);
+  }
+};
+
+/// Returns the gradients of q, k, v and the sinks. The last has no elements unless it is wanted.
+void attention_backward_op(Stack& stack) {
+  BackwardArguments call{.stack = &stack};
+  const bool wants_sinks = stack.take<bool>();
+  AttentionBackwardArgs args = call.views();
+  const AttentionArgs& forward = args.forward;
+  const Device device = forward.q.device;
+
+  // This checks the inputs, so it comes before their shapes size an allocation.
+  const Scratch scratch(attention_backward_workspace_bytes(forward), device);
+  call.make_grad_out_readable(args);
+  TorchTensor grad_q = allocate(args.grad_q = contiguous_like(forward.q));
+  TorchTensor grad_k = allocate(args.grad_k = contiguous_like(forward.k));
+  TorchTensor grad_v = allocate(args.grad_v = contiguous_like(forward.v));
+  TorchTensor grad_sinks = wants_sinks && forward.sinks
+                               ? allocate(args.grad_sinks = contiguous_like(forward.sinks))
+                               : allocate_nothing(device);
+
+  attention_backward(args, scratch.workspace(), current_stream(device));
+  for (TorchTensor* gradient : {&grad_q, &grad_k, &grad_v, &grad_sinks}) {
+    stack.give_tensor(std::move(*gradient));
+  }
+}
+
+/// The C++ call as it is: the caller owns all memory, and nothing is copied.
+void attention_backward_out_op(Stack& stack) {
+  BackwardArguments call{.stack = &stack};
+  const TorchTensor grad_q = stack.take_tensor();
+  const TorchTensor grad_k = stack.take_tensor();
+  const TorchTensor grad_v = stack.take_tensor();
+  const TorchTensor grad_sinks = stack.take_optional_tensor();
+  const TorchTensor workspace = stack.take_tensor();
+
+  AttentionBackwardArgs args = call.views();
+  args.grad_q = view_of(grad_q, "grad_q");
+  args.grad_k = view_of(grad_k, "grad_k");
+  args.grad_v = view_of(grad_v, "grad_v");
+  args.grad_sinks = view_of(grad_sinks, "grad_sinks");
+
+  const Tensor view = view_of(workspace, "workspace");
+  const Argument memory("workspace", view);
+  memory.require_rank(1, "[elements]");
+  memory.require_device_of({"q", args.forward.q});
+  memory.require_contiguous_rows();
+  const auto bytes = static_cast<size_t>(memory.size(0) * element_bytes(memory.dtype()));
+  attention_backward(args, {.data = view.data, .bytes = bytes}, current_stream(view.device));
+}
+
+void workspace_bytes_op(Stack& stack) {
+  AllArguments call{.stack = &stack};
+  stack.give(static_cast<int64_t>(attention_backward_workspace_bytes(call.views())));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
+  const auto def = [&](const std::string& name, const std::string& rest) {
+    library.def((name + "(" + AllArguments::whole_schema() + rest).c_str());
+  };
+  const std::string backward = BackwardArguments::kSchema;
+  def("attention_backward", backward + ", bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor)");
+  def("attention_backward_out",
+      backward +
+          ", Tensor(a!) grad_q, Tensor(b!) grad_k, Tensor(c!) grad_v, Tensor(d!)? grad_sinks, "
+          "Tensor(w!) workspace) -> ()");
+  def("attention_backward_workspace_bytes", ") -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(pagewarp, CompositeExplicitAutograd, library) {
+  library.impl("attention_backward", boxed<attention_backward_op>);
+  library.impl("attention_backward_out", boxed<attention_backward_out_op>);
+  library.impl("attention_backward_workspace_bytes", boxed<workspace_bytes_op>);
+}
+
+}  // namespace pagewarp::binding

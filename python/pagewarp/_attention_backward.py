@@ -1,0 +1,69 @@
+"""The gradients of attention.
+
+An autograd kernel written in Python runs on every call of its operator. So only
+`tracked_attention` has one, and a call that needs no gradient goes to its twin.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagewarp import _autograd, _ops
+
+_SCHEMA = _ops.attention._schema.arguments
+_PLACE = {argument.name: place for place, argument in enumerate(_SCHEMA)}
+_DIFFERENTIABLE = [_PLACE[name] for name in ("q", "k", "v", "sinks")]
+# The backward pass has no use for the plan, which may have been overwritten by then.
+_HINTS = {_PLACE["plan"]: None, _PLACE["max_seqlen_q"]: 0}
+
+
+def why_none(arguments: tuple[Any, ...], appends: bool) -> str | None:
+    """Why the call with these arguments of `_ops.attention` has no gradients, or None if it has."""
+    if appends:
+        call, expected = "that appends k and v to a cache", "a call that only reads its keys"
+    elif arguments[_PLACE["page_table"]] is not None:
+        call, expected = "with a page_table (or block_table)", "dense or packed keys"
+    elif arguments[_PLACE["cache_batch_idx"]] is not None:
+        call, expected = "with a cache_batch_idx", "a row of k for each sequence"
+    else:
+        return None
+    return f"attention {call} has no backward pass; expected {expected}, or detached inputs"
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *arguments, ctx.deterministic = (_HINTS.get(n, value) for n, value in enumerate(inputs))
+    ctx.places = [place for place, value in enumerate(arguments) if isinstance(value, Tensor)]
+    ctx.options = [None if isinstance(value, Tensor) else value for value in arguments]
+    ctx.save_for_backward(*(arguments[place] for place in ctx.places), *output)
+    ctx.set_materialize_grads(False)  # Zeros for an unused LSE would cost a launch.
+
+
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    *tensors, out, lse = ctx.saved_tensors
+    arguments = [*ctx.options]
+    for place, tensor in zip(ctx.places, tensors, strict=True):
+        arguments[place] = tensor
+    needed = ctx.needs_input_grad
+    deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+    arguments += out, lse, grad_out, grad_lse, deterministic, needed[_PLACE["sinks"]]
+
+    def run() -> tuple[Tensor, ...]:
+        gradients: tuple[Tensor, ...] = _ops.call(_ops.attention_backward, *arguments)
+        return gradients
+
+    if torch.is_grad_enabled():  # create_graph=True
+        reason = "attention has no double backward; expected no gradient of its gradients"
+        gradients = _autograd.forward_only(reason, run, arguments)
+    else:
+        gradients = run()
+    results: list[Tensor | None] = [None] * len(needed)
+    for place, gradient in zip(_DIFFERENTIABLE, gradients, strict=True):
+        if needed[place]:
+            results[place] = gradient
+    return tuple(results)
+
+
+torch.library.register_autograd(_ops.tracked_attention, _backward, setup_context=_save)

@@ -1,0 +1,19 @@
+"""Seeded random combinations of everything that the other backward tests vary one at a time."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradients import check
+from random_cases import cases
+
+
+@pytest.mark.parametrize("keys", ["dense", "packed"])
+@given(data=st.data())
+def test_any_case_has_the_gradients_of_the_reference(device, dtype, keys, data):
+    # The CPU's tiles are the same at every size, and its float64 reference is slow.
+    sizes = {"most_queries": 60, "most_keys": 200} if device == "cpu" else {}
+    case = replace(data.draw(cases(st.just(keys), **sizes)), batch_idx=False)
+    check(case, device, dtype, with_lse=data.draw(st.booleans()))
