@@ -6,9 +6,11 @@ target_link_libraries(pagewarp_group_list PRIVATE pagewarp::device OpenMP::OpenM
 
 add_executable(pagewarp_host_tests
   append_test.cpp
+  backward_refusal_test.cpp
   c_abi_test.cpp
   contents_test.cpp
   cpu_attention_test.cpp
+  cpu_backward_test.cpp
   cpu_numerics_test.cpp
   grouped_list_test.cpp
   grouped_mm_test.cpp
@@ -18,6 +20,7 @@ add_executable(pagewarp_host_tests
   refusal_test.cpp
   schedule_test.cpp
   start_hints_test.cpp
+  support/backward_call.cpp
   support/batch.cpp
   support/host_tensor.cpp
   support/scenario.cpp

@@ -9,6 +9,7 @@
 
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/pagewarp.h"
+#include "support/backward_call.hpp"
 #include "support/c_types.hpp"
 #include "support/scenario.hpp"
 
@@ -17,9 +18,8 @@ namespace {
 
 using test::to_c;
 
-/// The tensors of `call`, and the defaults for all else.
-pagewarp_attention_args to_c(const Call& call) {
-  const AttentionArgs from = call.args();
+/// The tensors of `from`, and the defaults for all else.
+pagewarp_attention_args to_c(const AttentionArgs& from) {
   pagewarp_attention_args args = pagewarp_attention_defaults();
   args.q = to_c(from.q);
   args.k = to_c(from.k);
@@ -35,6 +35,25 @@ pagewarp_attention_args to_c(const Call& call) {
   args.page_table = to_c(from.page_table);
   args.sinks = to_c(from.sinks);
   return args;
+}
+
+pagewarp_attention_args to_c(const Call& call) { return to_c(call.args()); }
+
+pagewarp_attention_backward_args to_c(const AttentionBackwardArgs& from,
+                                      const pagewarp_attention_args& forward) {
+  pagewarp_attention_backward_args args = pagewarp_attention_backward_defaults();
+  args.forward = &forward;
+  args.grad_out = to_c(from.grad_out);
+  args.grad_lse = to_c(from.grad_lse);
+  args.grad_q = to_c(from.grad_q);
+  args.grad_k = to_c(from.grad_k);
+  args.grad_v = to_c(from.grad_v);
+  args.grad_sinks = to_c(from.grad_sinks);
+  return args;
+}
+
+pagewarp_status run(const pagewarp_attention_backward_args& args) {
+  return pagewarp_attention_backward(&args, nullptr, 0, nullptr);
 }
 
 pagewarp_status run(const pagewarp_attention_args& args) {
@@ -275,6 +294,44 @@ TEST(CAbi, AnswersQuestions) {
 
   EXPECT_STREQ(pagewarp_version(), version());
   EXPECT_EQ(pagewarp_built_with_cuda() == 1, built_with_cuda());
+}
+
+TEST(CAbi, BackwardGivesWhatCppDoesAlsoForAnOlderForwardStruct) {
+  const Scenario scenario{
+      .requests = {{9, 30}, {4, 7}}, .group = 2, .mask = {.right = 0}, .sinks = DType::float32};
+  const Arrangement arrangement{.queries = Storage::packed, .spare_tokens = 2, .left_pad = 5};
+  const BackwardCall cpp(scenario, arrangement);
+  attention_backward(cpp.args());
+
+  for (const size_t size :
+       {sizeof(pagewarp_attention_args), offsetof(pagewarp_attention_args, plan)}) {
+    const BackwardCall c(scenario, arrangement);
+    pagewarp_attention_args forward = to_c(c.args().forward);
+    forward.size = size;
+    forward.causal = 1;
+    size_t bytes = 1;
+    EXPECT_EQ(pagewarp_attention_backward_workspace_bytes(&forward, &bytes), PAGEWARP_OK);
+    EXPECT_EQ(bytes, 0);
+    ASSERT_EQ(run(to_c(c.args(), forward)), PAGEWARP_OK) << pagewarp_last_error();
+    EXPECT_TRUE(c.gradients() == cpp.gradients());
+  }
+}
+
+TEST(CAbi, BackwardRefusesByStatus) {
+  const BackwardCall call({.requests = {{3, 4}}}, {});
+  const pagewarp_attention_args forward = to_c(call.args().forward);
+  pagewarp_attention_backward_args args = to_c(call.args(), forward);
+  args.grad_k.rank = 0;
+  EXPECT_TRUE(is_refused(run(args), "grad_k is absent"));
+  args.forward = nullptr;
+  EXPECT_TRUE(is_refused(run(args), "forward is null"));
+  args.size += 8;
+  EXPECT_TRUE(is_refused(run(args), "args->size is"));
+  EXPECT_TRUE(
+      is_refused(pagewarp_attention_backward(nullptr, nullptr, 0, nullptr), "args is null"));
+  EXPECT_TRUE(
+      is_refused(pagewarp_attention_backward_workspace_bytes(&forward, nullptr), "bytes is null"));
+  EXPECT_EQ(call.written(), 0);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "api/attention_problem.hpp"
 #include "cpu/forward.hpp"
 #include "support/instruction_sets.hpp"
-#include "support/random.hpp"
+#include "support/random_scenario.hpp"
 #include "support/scenario.hpp"
 
 namespace pagewarp::test {
@@ -20,12 +20,6 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// What float32 arithmetic may add, for values within 2 of zero.
 constexpr double kArithmeticError = 4e-6;
-
-/// The relative error of rounding the output once.
-double rounding_error(DType dtype) {
-  if (dtype == DType::float32) return 0x1p-24;
-  return dtype == DType::float16 ? 0x1p-11 : 0x1p-8;
-}
 
 bool is_near(double actual, double expected, double relative) {
   if (std::isinf(expected)) return actual == expected;
@@ -75,36 +69,6 @@ std::vector<Row> run(const Scenario& scenario, const Arrangement& arrangement = 
 }
 
 Row uniform_row(double out, double lse) { return {.out = std::vector(8, out), .lse = lse}; }
-
-Scenario random_scenario(Random& random) {
-  Scenario scenario{.requests = std::vector<Request>(random.between(1, 3))};
-  for (Request& request : scenario.requests) {
-    request = {.queries = random.between(0, random.pick({2, 20, 110})),
-               .keys = random.between(0, random.pick({3, 100, 300}))};
-  }
-  scenario.dtype = random.pick({DType::float32, DType::float16, DType::bfloat16});
-  scenario.kv_heads = random.between(1, 2);
-  scenario.group = random.pick({1, 1, 2, 5});
-  scenario.dim = random.pick({8, 16, 24, 72});
-  scenario.value_dim = random.pick({8, 16, 40, 88});
-  scenario.mask = {.left = random.pick({-1, -1, 0, 17, 130}),
-                   .right = random.pick({-1, 0, 0, 9, 120}),
-                   .chunk = random.pick({0, 0, 0, 1, 50, 192})};
-  if (random.one_in(2)) scenario.scale = random.pick({0.F, -0.2F, 0.05F, 0.25F});
-  if (random.one_in(3)) scenario.softcap = random.pick({0.5F, 5.F, 50.F});
-  if (random.one_in(3)) scenario.sinks = random.pick({DType::float32, scenario.dtype});
-  return scenario;
-}
-
-Arrangement random_arrangement(Random& random) {
-  return {.queries = random.pick({Storage::dense, Storage::packed}),
-          .keys = random.pick({Storage::dense, Storage::packed, Storage::paged, Storage::paged}),
-          .page_size = random.pick({1, 3, 16, 100, 256}),
-          .spare_tokens = random.pick({0, 0, 1, 100}),
-          .left_pad = random.pick({0, 0, 40}),
-          .shuffled_rows = random.one_in(2),
-          .strides = random.pick({Strides::contiguous, Strides::scattered})};
-}
 
 TEST(CpuAttention, MatchesTheReferenceOnRandomCalls) {
   for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {

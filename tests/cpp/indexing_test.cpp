@@ -142,13 +142,36 @@ testing::AssertionResult follows(const MaskRule& rule, int queries, int keys) {
   return testing::AssertionSuccess();
 }
 
-TEST(Mask, FollowsTheRuleAndNeverMovesBack) {
+testing::AssertionResult inverts(const Mask& mask, int queries, int keys) {
+  Range previous{0, 0};
+  for (int key = 0; key < keys; ++key) {
+    const Range viewers = mask.viewers(key, queries, keys);
+    bool right =
+        viewers.begin >= previous.begin && viewers.end >= previous.end && viewers.end <= queries;
+    for (int query = 0; query < queries; ++query) {
+      right = right && viewers.contains(query) == mask.visible(query, queries, keys).contains(key);
+    }
+    // The backward pass relies on every live key having a viewer.
+    const bool live = queries > 0 && key >= mask.visible(0, queries, keys).begin;
+    if (!right || live == viewers.empty()) {
+      return testing::AssertionFailure()
+             << "key " << key << " of " << keys << " is seen by " << viewers.begin << " to "
+             << viewers.end << " of " << queries;
+    }
+    previous = viewers;
+  }
+  return testing::AssertionSuccess();
+}
+
+/// Expects `holds(rule, queries, keys)` for small masks and lengths.
+template <class Property>
+void expect_of_small_masks(const Property& holds) {
   constexpr int kLengths = 12;
   for (const int left : {-1, 0, 1, 4, 20}) {
     for (const int right : {-1, 0, 1, 4, 20}) {
       for (const int chunk : {0, 1, 3, 4, 20}) {
         for (int i = 0; i < kLengths * kLengths; ++i) {
-          ASSERT_TRUE(follows({left, right, chunk}, i / kLengths, i % kLengths))
+          ASSERT_TRUE(holds(MaskRule{left, right, chunk}, i / kLengths, i % kLengths))
               << "window " << left << ", " << right << " and chunk " << chunk;
         }
       }
@@ -156,10 +179,20 @@ TEST(Mask, FollowsTheRuleAndNeverMovesBack) {
   }
 }
 
+TEST(Mask, FollowsTheRuleAndNeverMovesBack) { expect_of_small_masks(follows); }
+
+TEST(Mask, ViewersAreTheInverseAndNeverMoveBack) {
+  expect_of_small_masks([](const MaskRule& rule, int queries, int keys) {
+    return inverts(rule.as_mask(), queries, keys);
+  });
+}
+
 TEST(Mask, UnboundedCoversTheLongestSequence) {
   for (const Mask mask : {Mask{}, Mask{.chunked = true}}) {
     EXPECT_EQ(mask.visible(0, kMaxTokens, kMaxTokens).size(), kMaxTokens);
     EXPECT_EQ(mask.visible(kMaxTokens - 1, kMaxTokens, kMaxTokens).size(), kMaxTokens);
+    EXPECT_EQ(mask.viewers(0, kMaxTokens, kMaxTokens).size(), kMaxTokens);
+    EXPECT_EQ(mask.viewers(kMaxTokens - 1, kMaxTokens, kMaxTokens).size(), kMaxTokens);
   }
   EXPECT_EQ(Mask{}.visible(0, kMaxTokens, 1).size(), 1);
 }

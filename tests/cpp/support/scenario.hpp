@@ -60,6 +60,12 @@ struct Row {
 /// The textbook formula in double precision. A token past the request's queries sees no key.
 Row reference_row(const Scenario& scenario, int request, int token, int head);
 
+/// The relative error of rounding a result once.
+inline double rounding_error(DType dtype) {
+  if (dtype == DType::float32) return 0x1p-24;
+  return dtype == DType::float16 ? 0x1p-11 : 0x1p-8;
+}
+
 enum class Storage { dense, packed, paged };
 
 struct Arrangement {
