@@ -36,7 +36,7 @@ class BackwardRows {
   Tile sums(QueryRow row) const { return {&sums_[index(row) * stride_], stride_}; }
 
   /// For every row of q, in use or not.
-  void clear(QueryRow row) { std::fill_n(sums(row).data, stride_, 0.F); }
+  void clear(QueryRow row) const { std::fill_n(sums(row).data, stride_, 0.F); }
 
   /// For a row in use.
   template <class Machine>
@@ -53,14 +53,14 @@ class BackwardRows {
 
   void write_grad_sink(int head) const {
     const DType dtype = problem_.sinks_dtype;
-    const double sink = read_element(problem_.sinks, dtype, head);
+    const float sink = read_element(problem_.sinks, dtype, head);
     double sum = 0;
     // A sink of -inf has no weight, also in a row whose LSE is -inf.
     for (int entry = 0; sink != kMinusInfinity && entry < problem_.batch; ++entry) {
       const Sequence sequence = read_sequence(problem_, entry);
       for (int token = 0; token < sequence.queries.length; ++token) {
         const Slot slot{sequence.q_page, sequence.queries.offset + token};
-        sum -= std::exp(sink - problem_.lse.at(slot, head)) * delta({slot, head});
+        sum -= std::exp(double{sink} - problem_.lse.at(slot, head)) * delta({slot, head});
       }
     }
     write_element(problem_.grad_sinks, dtype, head, static_cast<float>(sum));
