@@ -7,10 +7,10 @@ namespace {
 
 /// With groups no larger on average, nearly all fit one narrow tile, and the weights' bytes are the
 /// whole cost.
-constexpr int kMostNarrowTokens = 16;
+constexpr int kMostNarrowTokens = 32;
 
 /// From here on, the taller tile saves more in loads than its bare epilogue costs.
-constexpr int kLeastCooperativeDepth = 4096;
+constexpr int kLeastCooperativeDepth = 6144;
 
 /// The side of a square of the teams that run at once.
 constexpr int kBandTiles = 8;

@@ -77,7 +77,7 @@ class Product:
 TILINGS = {
     "narrow": Product("ragged-m", (5, 0, 16, 1, 9, 3), 272, 200, tail=3),
     "shallow": Product("ragged-m", (301, 0, 77, 130), 272, 328, tail=21),
-    "deep": Product("ragged-m", (270, 43, 99), 272, 4104, tail=21),
+    "deep": Product("ragged-m", (270, 43, 99), 272, 6152, tail=21),
 }
 SMALL = Product("ragged-m", (19, 0, 1, 42, 7), 48, 72, tail=5)
 

@@ -87,7 +87,7 @@ def test_groups_of_every_size(device, form, orders):
 @pytest.mark.gpu
 @pytest.mark.parametrize("orders", ["rcr", "crc"])
 def test_deep_groups_of_every_size(orders):
-    check(Product("ragged-m", (*range(1, 530, 8), 530), 16, 4096, orders=orders), "cuda")
+    check(Product("ragged-m", (*range(1, 530, 8), 530), 16, 6144, orders=orders), "cuda")
 
 
 @every_form
@@ -192,3 +192,14 @@ def test_normal_data_against_float64(device, dtype, form, tiling):
     assert_within(got, want, summing + out.eps / 2 * want.abs().clamp(min=out.tiny))
     assert_within(call.run(out_dtype=torch.float32), want, summing)
     assert same_bits(got, call.run())
+
+
+@pytest.mark.gpu
+def test_a_row_has_the_same_bits_in_every_tile_configuration():
+    """Few rows take the narrow tile, many the cooperative one, and `accumulate` the third."""
+    a = randn(300, 6144, device="cuda", dtype=torch.bfloat16, seed=1)
+    b = randn(1, 6144, 272, device="cuda", dtype=torch.bfloat16, seed=2)
+    many = pagewarp.grouped_mm(a[None], b)
+    assert same_bits(pagewarp.grouped_mm(a[None, :9], b), many[:, :9])
+    added = pagewarp.grouped_mm(a[None], b, out=torch.zeros_like(many), accumulate=True)
+    assert torch.equal(added, many)
