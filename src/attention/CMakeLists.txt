@@ -1,4 +1,9 @@
 target_sources(pagewarp_core PRIVATE
+  backward/bfloat16.cu
+  backward/finish.cu
+  backward/float16.cu
+  backward/prepare.cu
+  backward.cpp
   cache/kernels.cu
   forward/bfloat16.cu
   forward/float16.cu

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "attention/runs.cuh"
 #include "attention/softmax.cuh"
 #include "pagewarp/device/fragment.cuh"
 #include "plan/work_item.hpp"
@@ -64,8 +65,6 @@ PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
 template <class T, int kWidth>
 PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, int first_row,
                                 const Accumulator<kWidth>& output, const PerRow<RowTotal>& totals) {
-  constexpr int kRunWidth = sizeof(uint4) / sizeof(T);
-  static_assert(kWidth % (kQuadThreads * kRunWidth) == 0);
   const int quad_lane = fresh_lane_index() % kQuadThreads;
 
   float factors[kRowsPerThread];
@@ -91,17 +90,10 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
   for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
     PAGEWARP_UNROLL
     for (int r = 0; r < kRowsPerThread; ++r) {
-      uint32_t words[kQuadThreads];
-      PAGEWARP_UNROLL
-      for (int i = 0; i < kQuadThreads; ++i) {
-        const int c = 2 * (run + i);
-        words[i] = ptx::pack<T>(output(r, c) * factors[r], output(r, c + 1) * factors[r]);
-      }
-      quad_transpose(words);
+      const uint4 rounded = rounded_run<T>(output, r, run, factors[r]);
       // An empty row is stored as zeros, since a NaN among its sums would survive the factor.
       const bool inside = run * kRunWidth < widths[r];
-      ptx::store_if(inside && factors[r] != 0, runs[r] + run,
-                    uint4{words[0], words[1], words[2], words[3]});
+      ptx::store_if(inside && factors[r] != 0, runs[r] + run, rounded);
       ptx::store_if(inside && factors[r] == 0, runs[r] + run, uint4{});
     }
   }

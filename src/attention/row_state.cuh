@@ -61,6 +61,13 @@ class Fold {
   float later_weight_;
 };
 
+template <class T>
+PAGEWARP_DEVICE float sink_of(const Problem& problem, int head) {
+  return problem.sinks_dtype == DType::float32
+             ? static_cast<const float*>(problem.sinks)[head]
+             : static_cast<float>(static_cast<const T*>(problem.sinks)[head]);
+}
+
 struct RowResult {
   float factor;  ///< What normalises the row's sums; 0 for a row that comes out as zeros.
   float lse;
@@ -71,9 +78,7 @@ PAGEWARP_DEVICE RowResult finish_row(const Problem& problem, RowTotal total, int
   const bool empty = total.sum == 0;
   float lse = plus_natural_log(total.reference, total.sum);
   if (problem.sinks != nullptr) {
-    const float sink = problem.sinks_dtype == DType::float32
-                           ? static_cast<const float*>(problem.sinks)[head]
-                           : static_cast<float>(static_cast<const T*>(problem.sinks)[head]);
+    const float sink = sink_of<T>(problem, head);
     total.sum += natural_exp(sink - total.reference);
     const float both = plus_natural_log(fmaxf(lse, sink), 1 + natural_exp(-fabsf(lse - sink)));
     lse = empty ? sink : both;

@@ -27,8 +27,7 @@ PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared, int team) {
   const int tile_warps = kTileSlabs / Config::kConsumerSlabs * kWarpgroupWarps;
   shared.pipeline.init(1, team * tile_warps);
   for (auto& pipeline : shared.piece_pipelines) pipeline.init(1, kWarpgroupWarps);
-  shared.queue.pipeline.init(1, kThreads / kWarpThreads - 1);
-  shared.queue.desk.init(team);
+  shared.queue.init(kThreads / kWarpThreads - 1, team);
   fence_barrier_init();
 }
 
@@ -77,7 +76,6 @@ CUtensorMap model_map(void* anywhere) {
 
 template <class Config>
 void launch_config(const Call& call) {
-  static_assert(sizeof(SharedMemory<Config>) <= gpu::kMaxSharedBytes);
   const Choice& choice = call.choice;
   Params params{.models = {model_map<typename Config::InputTile::View>(call.workspace),
                            model_map<typename Config::WeightTile::View>(call.workspace)},
@@ -90,16 +88,11 @@ void launch_config(const Call& call) {
     params.models[kOutMap] = model_map<decltype(view)>(call.workspace);
   });
 
-  const auto* kernel = reinterpret_cast<const void*>(grouped_kernel<Config>);
-  static gpu::SharedMemoryLimit limit;
-  limit.raise(kernel, sizeof(SharedMemory<Config>));
-  void* arguments[]{&params};
-  gpu::launch_dependent(kernel,
-                        {.ctas = choice.teams * choice.tiling.team,
-                         .threads = kThreads,
-                         .cluster_ctas = choice.tiling.team,
-                         .shared_bytes = sizeof(SharedMemory<Config>)},
-                        arguments, call.stream);
+  gpu::launch_with_shared<grouped_kernel<Config>, SharedMemory<Config>>(
+      {.ctas = choice.teams * choice.tiling.team,
+       .threads = kThreads,
+       .cluster_ctas = choice.tiling.team},
+      params, call.stream);
 }
 
 template <class T, int kShapeIndex, Major kInputMajor>

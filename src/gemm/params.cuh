@@ -9,7 +9,7 @@
 #include "pagewarp/device/pipeline.cuh"
 #include "pagewarp/device/tensor_map_manager.cuh"
 #include "pagewarp/device/tile.cuh"
-#include "runtime/ticket_desk.cuh"
+#include "runtime/item_queue.cuh"
 
 namespace pagewarp::gemm {
 
@@ -51,21 +51,8 @@ struct WorkItem : Tile {
   }
 };
 
-struct WorkQueue {
+struct WorkQueue : gpu::ItemQueue<WorkItem, kQueueStages> {
   TensorMaps<kTileMaps> staged_maps;
-  WorkItem items[kQueueStages];
-  Pipeline<kQueueStages> pipeline;
-  gpu::TicketDesk desk;
-
-  /// Calls `work(item)` for every item of the CTA. A whole warp makes the call.
-  template <class Work>
-  PAGEWARP_DEVICE void for_each(Work work) {
-    PipelineReader reader(pipeline);
-    for (int stage = reader.wait(); items[stage].is_work(); stage = reader.wait()) {
-      work(items[stage]);
-      reader.release(stage);
-    }
-  }
 };
 
 template <class Config>

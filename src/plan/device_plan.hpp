@@ -15,8 +15,7 @@ namespace pagewarp::gpu {
 /// written earlier in the same call.
 struct DevicePlan {
   struct Counters {
-    unsigned long long drawn;  ///< Tickets drawn so far, apart from those that teams start with.
-    int64_t tickets;
+    TicketCounters tickets;
     uint64_t arrivals[Schedule::kMaxWorkers];  ///< For the tile that leaves each share.
   };
 

@@ -3,6 +3,7 @@
 #include "plan/device_plan.hpp"
 #include "plan/start_hints.hpp"
 #include "plan/survey.hpp"
+#include "plan/ticket_sort.cuh"
 #include "runtime/collectives.cuh"
 #include "runtime/cuda.hpp"
 
@@ -18,32 +19,11 @@ struct PlannerParams {
   DevicePlan plan;
 };
 
-// Lane i keeps the running claim of the i-th costliest class.
-static_assert(Claim::kClasses == kWarpThreads);
-
-/// Adds the warp's candidates to their classes, and returns what was there before this lane's.
-/// Atomics would do, but those of 64 bits spin in shared memory, and most lanes share a class.
-PAGEWARP_DEVICE Claim reserve(const Candidate& candidate, Claim& running) {
-  Claim before{};
-  const int keeper = candidate.claim.entries > 0 ? Claim::kClasses - 1 - candidate.cost_class : -1;
-  for (unsigned waiting = __ballot_sync(kWholeWarp, keeper >= 0); waiting != 0;) {
-    const int served = from_lane(keeper, __ffs(waiting) - 1);
-    const Sums<Claim> sums = warp_sums(keeper == served ? candidate.claim : Claim{});
-    const Claim start = from_lane(running, served);
-    if (keeper == served) before = start + sums.before;
-    if (lane_index() == served) running = running + sums.total;
-    waiting &= __ballot_sync(kWholeWarp, keeper != served);
-  }
-  return before;
-}
-
 __global__ void __launch_bounds__(kMaxThreads)
     plan_tickets(const __grid_constant__ PlannerParams params) {
   __shared__ CtaSums<int64_t> cost;
-  __shared__ Claim counts[kMaxWarps][Claim::kClasses];
   const auto& [problem, schedule, plan] = params;
   const int sequences = sequence_count(problem);
-  const int warp = warp_index();
 
   // The attention kernel may set itself up now. Its own wait covers this one.
   ptx::allow_next_grid();
@@ -59,33 +39,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     });
   }
 
-  // Once to count each warp's claims, and again from the starts that the counts give.
-  Claim running{};
-#pragma unroll 1
-  for (bool placing = false;; placing = true) {
-    for (int first = warp * kWarpThreads; first < sequences; first += blockDim.x) {
-      const int i = first + lane_index();
-      Candidate candidate{};
-      if (i < sequences) {
-        candidate = Candidate::of(problem, schedule, read_sequence(problem, i), batch_cost);
-      }
-      const Claim before = reserve(candidate, running);
-      if (placing) candidate.place(before, plan.entries);
-    }
-    if (placing) return;
-
-    counts[warp][lane_index()] = running;
-    __syncthreads();
-    Claim whole_class{};
-#pragma unroll 1
-    for (int other = 0; other < blockDim.x / kWarpThreads; ++other) {
-      if (other == warp) running = whole_class;
-      whole_class = whole_class + counts[other][lane_index()];
-    }
-    const Sums<Claim> classes = warp_sums(whole_class);
-    running = running + classes.before;
-    if (threadIdx.x == 0) *plan.counters = {.drawn = 0, .tickets = classes.total.tickets};
-  }
+  const auto candidate_of = [&params, batch_cost](int i) {
+    return Candidate::of(params.problem, params.schedule, read_sequence(params.problem, i),
+                         batch_cost);
+  };
+  sort_into_plan<kMaxWarps>(sequences, candidate_of, plan.entries, plan.counters->tickets);
 }
 
 __global__ void __launch_bounds__(kMaxThreads)

@@ -31,6 +31,11 @@ struct PlanEntry {
   Sequence sequence;
 };
 
+struct TicketCounters {
+  unsigned long long drawn;  ///< So far, apart from any tickets that teams start with.
+  int64_t count;
+};
+
 /// The tickets of a sequence, before any tile is cut.
 struct TicketLoad {
   int count;
@@ -90,9 +95,16 @@ struct Candidate {
     if (load.count == 0) return {sequence, 0, 1, {0, 0, 0}};
     const int pieces = piece_count(schedule, load, batch_cost);
     const int tickets = load.count * pieces;
-    int cost_class = 0;
-    for (int n = load.mean_blocks / pieces; n > 0; n /= 2) ++cost_class;
-    return {sequence, cost_class, pieces, {1, pieces > 1 ? tickets : 0, tickets}};
+    return {sequence,
+            class_of(load.mean_blocks / pieces),
+            pieces,
+            {1, pieces > 1 ? tickets : 0, tickets}};
+  }
+
+  PAGEWARP_HOST_DEVICE static int class_of(int cost) {
+    int bits = 0;
+    for (; cost > 0; cost /= 2) ++bits;
+    return bits;
   }
 
   /// `before` is the sum of the claims that precede this one in the plan.

@@ -44,8 +44,6 @@ enum class Submission { eager, captured };
 
 Submission submission_to(cudaStream_t stream);
 
-inline constexpr size_t kMaxSharedBytes = size_t{227} * 1024;
-
 /// Lets one kernel have more than 48 KiB of shared memory, asking CUDA once for each device.
 class SharedMemoryLimit {
  public:
@@ -66,5 +64,17 @@ struct Grid {
 /// The kernel may start before the stream's earlier work ends, so it must call
 /// `ptx::wait_for_earlier_grids` before it touches global memory.
 void launch_dependent(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
+
+/// The same for a kernel of one parameter, whose dynamic shared memory is a `Shared`.
+template <auto kKernel, class Shared, class Params>
+void launch_with_shared(Grid grid, Params& params, cudaStream_t stream) {
+  static_assert(sizeof(Shared) <= size_t{227} * 1024);
+  const auto* kernel = reinterpret_cast<const void*>(kKernel);
+  static SharedMemoryLimit limit;
+  limit.raise(kernel, sizeof(Shared));
+  grid.shared_bytes = sizeof(Shared);
+  void* argument = &params;
+  launch_dependent(kernel, grid, &argument, stream);
+}
 
 }  // namespace pagewarp::gpu

@@ -7,6 +7,7 @@ target_link_libraries(pagewarp_group_list PRIVATE pagewarp::device OpenMP::OpenM
 add_executable(pagewarp_host_tests
   append_test.cpp
   backward_refusal_test.cpp
+  backward_tickets_test.cpp
   c_abi_test.cpp
   contents_test.cpp
   cpu_attention_test.cpp

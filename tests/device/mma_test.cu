@@ -65,7 +65,7 @@ testing::AssertionResult equals(const float* got, int columns, Expected expected
   return testing::AssertionSuccess();
 }
 
-enum class Left { row_major, column_major, loaded, rounded };
+enum class Left { row_major, column_major, loaded, rounded, stored };
 
 /// A[kM, kK] and B[kK, kN]. The length of a tile's contiguous axis decides its swizzle.
 template <class T, Left kLeft_, Major kRight, int kN_, int kK_, int kM_ = 128>
@@ -74,7 +74,9 @@ struct Product {
   static constexpr int kM = kM_, kN = kN_, kK = kK_;
   using Registers = RegisterTile<T, kK>;
 
-  SharedTile<T, kM, kK, 2, kLeft == Left::column_major ? Major::column : Major::row> a;
+  SharedTile<T, kM, kK, 2,
+             kLeft == Left::column_major || kLeft == Left::stored ? Major::column : Major::row>
+      a;
   SharedTile<T, kK, kN, 2, kRight> b;
 };
 
@@ -104,6 +106,21 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupThreads)
     typename P::Registers left;
     left.load(slice);
     mma(result, left, shared.b[stage], accumulate);
+  } else if constexpr (P::kLeft == Left::stored) {
+    // Through the registers, element by element, and back into the other stage.
+    typename P::Registers left;
+    left.load(slice);
+    Accumulator<P::kK> unpacked;
+    PAGEWARP_UNROLL
+    for (int i = 0; i < unpacked.kValues; ++i) unpacked(i % 2, i / 2) = left(i % 2, i / 2);
+    left.round_from(unpacked);
+    const auto copy = shared.a[stage ^ 1].template rows<kFragmentRows>(first_row);
+    left.store(copy);
+    fence_tile_writes();
+    __syncthreads();
+    mma(result, copy, shared.b[stage], accumulate);
+    if (unpacked(1, 3) != a(first_row + fragment_row(1), fragment_column(3)))
+      result(0, 0) = nanf("");
   } else if constexpr (P::kLeft == Left::rounded) {
     // Just short of each integer, so that truncation would miss it.
     Accumulator<P::kK> unrounded;
@@ -180,6 +197,8 @@ TEST_F(Mma, ColumnMajorLeft) {
 TEST_F(Mma, LeftLoadedIntoRegisters) {
   EXPECT_TRUE((multiplies<Bf16, Left::loaded, Major::column, 176, 128>()));
   EXPECT_TRUE((multiplies<Fp16, Left::loaded, Major::row, 64, 96>()));
+  EXPECT_TRUE((multiplies<Fp16, Left::stored, Major::row, 64, 48>()));
+  EXPECT_TRUE((multiplies<Bf16, Left::stored, Major::column, 8, 128>()));
   EXPECT_TRUE((multiplies<Fp16, Left::loaded, Major::column, 8, 48, 72>()));
 }
 

@@ -38,17 +38,19 @@ def test_equal_bits_over_many_key_blocks(widths, lengths, heads, mask):
 @pytest.mark.parametrize("left", [1, 3, 35])
 def test_a_margin_that_leaves_few_sms(width, left):
     """A block that waits for its turn must not hold the only SM that could give it."""
-    margin = torch.cuda.get_device_properties().multi_processor_count - left
+    # Wide heads take two SMs at the least.
+    margin = torch.cuda.get_device_properties().multi_processor_count - max(left, width // 128)
     lengths = (700, 700), (130, 900), (3, 3)
     case = Case(lengths, (8, 2), (width, width), causal=left != 3, sm_margin=margin)
     Backward(case, "cuda").check()
 
 
 @pytest.mark.gpu
-def test_a_margin_that_leaves_no_sm_is_refused():
-    margin = torch.cuda.get_device_properties().multi_processor_count
+@pytest.mark.parametrize(("width", "left"), [(64, 0), (136, 1)])
+def test_a_margin_that_leaves_too_few_sms_is_refused(width, left):
+    margin = torch.cuda.get_device_properties().multi_processor_count - left
     with pytest.raises(ValueError, match=rf"^sm_margin is {margin}"):
-        Backward(Case(((9, 9),)), "cuda").run(sm_margin=margin)
+        Backward(Case(((9, 9),), widths=(width, width)), "cuda").run(sm_margin=margin)
 
 
 def test_concurrent_calls_share_nothing(device):

@@ -61,6 +61,11 @@ struct RegisterTile {
 
   uint32_t pairs[kColumns / kQuadThreads];
 
+  PAGEWARP_DEVICE float operator()(int r, int c) const {
+    const float2 pair = ptx::unpack<T>(pairs[c / 2 * 2 + r]);
+    return c % 2 == 0 ? pair.x : pair.y;
+  }
+
   /// The two layouts agree, so one product's result feeds the next without leaving the thread.
   PAGEWARP_DEVICE void round_from(const Accumulator<kColumns>& source) {
     PAGEWARP_UNROLL
@@ -80,6 +85,32 @@ struct RegisterTile {
       const uint32_t panel = column / Layout::kPanelWidth * Layout::kPanelBytes;
       ptx::ldmatrix_x4(&pairs[column / kQuadThreads], source.address + panel + in_panel);
     }
+  }
+
+  template <class Layout>
+  PAGEWARP_DEVICE void load(TileView<Layout, kRows, kColumns, Major::column> source) {
+    PAGEWARP_UNROLL
+    for (int column = 0; column < kColumns; column += 16) {
+      ptx::ldmatrix_x4_transposed(&pairs[column / kQuadThreads], line_of(source, column));
+    }
+  }
+
+  /// Call `fence_tile_writes` before a product reads the tile.
+  template <class Layout>
+  PAGEWARP_DEVICE void store(TileView<Layout, kRows, kColumns, Major::column> target) const {
+    PAGEWARP_UNROLL
+    for (int column = 0; column < kColumns; column += 16) {
+      ptx::stmatrix_x4_transposed(line_of(target, column), &pairs[column / kQuadThreads]);
+    }
+  }
+
+ private:
+  /// The 8 rows of one column that this lane addresses, among the 16 columns from `first`.
+  template <class View>
+  PAGEWARP_DEVICE static uint32_t line_of(View view, int first) {
+    const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + (lane_index() & 8);
+    return view.address + View::offset(row, lane_index() / 16 * 8 + lane_index() % 8) +
+           View::offset(0, first);
   }
 };
 

@@ -64,6 +64,14 @@ PAGEWARP_DEVICE void cp_async_16(uint32_t destination, const void* source, bool 
       : "memory");
 }
 
+PAGEWARP_DEVICE void cp_async_4(uint32_t destination, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;\n"
+      "cp.async.ca.shared.global [%0], [%1], 4, zeros; }" ::"r"(destination),
+      "l"(source), "r"(int{zeros})
+      : "memory");
+}
+
 PAGEWARP_DEVICE float4 load_if(bool condition, const float4* address, float4 otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
                : "+f"(otherwise.x), "+f"(otherwise.y), "+f"(otherwise.z), "+f"(otherwise.w)
@@ -164,6 +172,24 @@ PAGEWARP_DEVICE void tma_add(const void* map, const int32_t (&at)[2], uint32_t s
       " [%0, {%1, %2}], [%3], %4;" ::"l"(map),
       "r"(at[0]), "r"(at[1]), "r"(source), "l"(policy.bits)
       : "memory");
+}
+
+/// From this CTA's shared memory to another's, which also holds the barrier.
+PAGEWARP_DEVICE void copy_in_cluster(uint32_t destination, uint32_t source, uint32_t bytes,
+                                     uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(destination),
+      "r"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+/// Adds floats in shared memory to global memory, in L2.
+PAGEWARP_DEVICE void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
 }
 
 /// True in one lane of the warp, always the same. ptxas issues TMA under it without a loop over
@@ -276,7 +302,7 @@ PAGEWARP_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
-/// The inverse, exactly.
+/// The inverse of `pack`, exactly.
 template <class T>
 PAGEWARP_DEVICE float2 unpack(uint32_t pair) {
   if constexpr (std::is_same_v<T, __nv_bfloat16>) {
@@ -284,6 +310,21 @@ PAGEWARP_DEVICE float2 unpack(uint32_t pair) {
   } else {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
   }
+}
+
+/// Adds a warp's product of 8 x 16 by 16 x 8 to `sums`. Quad q holds row q of `a`, column q of `b`
+/// and row q of the sums.
+template <class T>
+PAGEWARP_DEVICE void mma_8x8x16(float2& sums, uint2 a, uint2 b) {
+  static constexpr char kBfloat16[] = "bf16.bf16";
+  static constexpr char kHalf[] = "f16.f16";
+  float2 unused_rows{};
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.%9.f32 {%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(unused_rows.x), "+f"(unused_rows.y)
+      : "r"(a.x), "r"(a.y), "r"(b.x), "r"(b.y), "r"(0),
+        "C"(std::is_same_v<T, __half> ? kHalf : kBfloat16));
 }
 
 }  // namespace pagewarp::ptx

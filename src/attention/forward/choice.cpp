@@ -6,6 +6,7 @@
 
 #include "attention/forward/shapes.hpp"
 #include "attention/merge.hpp"
+#include "attention/narrowest_shape.hpp"
 #include "plan/sequence.hpp"
 
 namespace pagewarp::gpu::fwd {
@@ -24,13 +25,6 @@ constexpr int kStreamingSms = 128;
 constexpr int kElementBytes = 2;
 
 static_assert(kShapes.back().head_dim == kMaxHeadDim && kShapes.back().value_dim == kMaxHeadDim);
-
-int narrowest_shape(const Problem& problem) {
-  const auto* shape = std::ranges::find_if(kShapes, [&](const Shape& candidate) {
-    return candidate.head_dim >= problem.k.width && candidate.value_dim >= problem.v.width;
-  });
-  return static_cast<int>(shape - kShapes.begin());
-}
 
 /// The tallest box that PagedTmaLoader's conditions allow whatever the lengths are, or 0.
 int tallest_box(const Problem& problem, int block_keys) {
@@ -71,7 +65,7 @@ Merger choose_merger(const Problem& problem, const Schedule& schedule, Submissio
 }  // namespace
 
 Tiling plain_tiling(const Problem& problem) {
-  const Shape& shape = kShapes.at(narrowest_shape(problem));
+  const Shape& shape = kShapes.at(narrowest_shape(kShapes, problem));
   return {.rows = shape.tile_rows(), .keys = shape.block_keys, .team = 1, .cached_keys = 0};
 }
 
@@ -92,7 +86,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
       hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
-  return {.shape = narrowest_shape(problem),
+  return {.shape = narrowest_shape(kShapes, problem),
           .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
           .box_rows = box_rows,
           .merger = choose_merger(problem, schedule, submission),

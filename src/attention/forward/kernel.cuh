@@ -25,8 +25,7 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
   for (auto& pipeline : shared.query_pipelines) pipeline.init(Gather::kArrivals, kWarpgroupWarps);
   shared.key_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
   shared.value_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
-  shared.queue.pipeline.init(1, kLoaderWarps + Config::kConsumerWarps);
-  shared.queue.desk.init(team);
+  shared.queue.init(kLoaderWarps + Config::kConsumerWarps, team);
   fence_barrier_init();
 }
 
@@ -74,8 +73,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 template <class Config>
 void launch_config(const Problem& problem, const Choice& choice, const DevicePlan& plan,
                    cudaStream_t stream) {
-  static_assert(sizeof(SharedMemory<Config>) <= kMaxSharedBytes);
-
   const Schedule& schedule = choice.schedule;
   Params params{.key_map = {},
                 .value_map = {},
@@ -98,16 +95,11 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
     params.value_map = encode_paged_tensor_map<typename Config::ValueTile::View>(
         problem.v, choice.box_rows, fetch(problem.v));
   }
-  const auto* kernel = reinterpret_cast<const void*>(forward_kernel<Config>);
-  static SharedMemoryLimit limit;
-  limit.raise(kernel, sizeof(SharedMemory<Config>));
-  void* arguments[]{&params};
-  launch_dependent(kernel,
-                   {.ctas = schedule.teams * schedule.tiling.team,
-                    .threads = Config::kThreads,
-                    .cluster_ctas = schedule.tiling.team,
-                    .shared_bytes = sizeof(SharedMemory<Config>)},
-                   arguments, stream);
+  launch_with_shared<forward_kernel<Config>, SharedMemory<Config>>(
+      {.ctas = schedule.teams * schedule.tiling.team,
+       .threads = Config::kThreads,
+       .cluster_ctas = schedule.tiling.team},
+      params, stream);
 }
 
 template <class T, size_t... kIndex>

@@ -9,6 +9,7 @@
 #include "attention/forward/survey.cuh"
 #include "attention/forward/work_queue.cuh"
 #include "plan/line.hpp"
+#include "plan/ticket_sort.cuh"
 #include "plan/tickets.hpp"
 #include "runtime/collectives.cuh"
 
@@ -76,9 +77,10 @@ class Scheduler {
     int entry = 0;
     int64_t ticket = team_index() - streamers;
     for (bool draws = ticket < 0;; draws = true) {
-      if (draws) ticket = dealt + drawer_.draw(plan.counters->drawn, params_.schedule.tiling.team);
-      if (ticket >= plan.counters->tickets) return;
-      entry = seek_entry(entry, ticket);
+      if (draws)
+        ticket = dealt + drawer_.draw(plan.counters->tickets.drawn, params_.schedule.tiling.team);
+      if (ticket >= plan.counters->tickets.count) return;
+      entry = seek_entry(plan.entries, sequence_count(params_.problem), entry, ticket);
       publish(0, [&](QueuedItem& item) {
         const Problem& problem = params_.problem;
         const Schedule& schedule = params_.schedule;
@@ -89,16 +91,6 @@ class Scheduler {
         narrow_to_piece(problem, schedule, plan.entries[entry], ticket, cluster_rank(), item,
                         plan.merges);
       });
-    }
-  }
-
-  /// The entry that holds `ticket`. Tickets only rise, so it is usually close to the last.
-  PAGEWARP_DEVICE int seek_entry(int entry, int64_t ticket) const {
-    for (;; entry += kWarpThreads) {
-      const int index = lesser(entry + lane_index(), sequence_count(params_.problem) - 1);
-      const unsigned past =
-          __ballot_sync(kWholeWarp, params_.plan.entries[index].end_ticket > ticket);
-      if (past != 0) return entry + __ffs(past) - 1;
     }
   }
 

@@ -7,7 +7,7 @@
 #include "pagewarp/device/pipeline.cuh"
 #include "plan/survey.hpp"
 #include "runtime/collectives.cuh"
-#include "runtime/ticket_desk.cuh"
+#include "runtime/item_queue.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -34,13 +34,9 @@ struct ShareState {
   ShareEdges edges;
 };
 
-struct WorkQueue {
-  /// Enough that the ring never holds the loaders back, even when each item is a single block.
-  static constexpr int kStages = 8;
-
-  QueuedItem items[kStages];
-  Pipeline<kStages> pipeline;
-  TicketDesk desk;  ///< The key loaders give notice.
+/// It has enough stages never to hold the loaders back, even when each item is a single block. The
+/// key loaders give the notices.
+struct WorkQueue : ItemQueue<QueuedItem, 8> {
   CtaSums<Survey> sums;
   ShareState share;
 
@@ -48,16 +44,6 @@ struct WorkQueue {
                            const Sequence& sequence, LineCutter& cutter, QueuedItem& item) {
     cutter.cut(problem, schedule, sequence, cluster_rank(), item, share.edges);
     item.source = cutter.done() ? Source::end_of_share : Source::line;
-  }
-
-  /// Calls `work(item)` for every item of the CTA. A whole warp makes the call.
-  template <class Work>
-  PAGEWARP_DEVICE void for_each(Work work) {
-    PipelineReader reader(pipeline);
-    for (int stage = reader.wait(); items[stage].is_work(); stage = reader.wait()) {
-      work(items[stage]);
-      reader.release(stage);
-    }
   }
 };
 

@@ -1,0 +1,61 @@
+#include "attention/backward.hpp"
+
+#include "attention/backward/launch.hpp"
+#include "attention/narrowest_shape.hpp"
+#include "runtime/cuda.hpp"
+#include "runtime/refuse.hpp"
+
+namespace pagewarp::gpu {
+namespace {
+
+static_assert(bwd::kShapes.back().head_dim == kMaxHeadDim &&
+              bwd::kShapes.back().value_dim == kMaxHeadDim);
+
+BackwardTiling choose_tiling(const BackwardProblem& problem, const bwd::Shape& shape,
+                             const Hardware& hardware, int margin) {
+  if (hardware.sms - margin < shape.team()) {
+    refuse("sm_margin is ", margin, "; at widths over 128 the backward pass needs ", shape.team(),
+           " of the GPU's ", hardware.sms, " SMs");
+  }
+  // A sum reaches L2, and its count the next block, in under this many steps.
+  constexpr int kOrderedLag = 3;
+  // L2 is two halves, and a line that SMs of both halves read is kept in each.
+  const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.head_dim;
+  return {.keys = bwd::kBlockKeys,
+          .queries = shape.tile_queries,
+          .workers = (hardware.sms - margin) / shape.team(),
+          .cached_queries = hardware.l2_bytes / 2 / row_bytes,
+          .lag = problem.deterministic ? kOrderedLag : 0};
+}
+
+bool has_rows(const PagedTensor& tensor) { return tensor.pages > 0 && tensor.page_size > 0; }
+
+}  // namespace
+
+size_t backward_workspace_bytes(const Problem& problem) {
+  return bwd::Scratch{}.place(nullptr, problem,
+                              bwd::kShapes.at(narrowest_shape(bwd::kShapes, problem)));
+}
+
+void backward(const BackwardProblem& problem, const Launch& launch) {
+  const Hardware hardware = hardware_for(launch);
+  const CurrentDevice current(launch.device);
+  auto* stream = static_cast<cudaStream_t>(launch.stream);
+
+  const int index = narrowest_shape(bwd::kShapes, problem);
+  const bwd::Shape& shape = bwd::kShapes.at(index);
+  bwd::Call call{.problem = problem,
+                 .logits = LogitMap::of(problem),
+                 .shape = index,
+                 .tiling = choose_tiling(problem, shape, hardware, launch.sm_margin),
+                 .scratch = {}};
+  call.scratch.place(launch.workspace, problem, shape);
+
+  bwd::launch_prepare(call, stream);
+  if (has_rows(problem.q) && has_rows(problem.k)) {
+    (problem.dtype == DType::bfloat16 ? bwd::launch_bfloat16 : bwd::launch_float16)(call, stream);
+  }
+  bwd::launch_finish(call, stream);
+}
+
+}  // namespace pagewarp::gpu

@@ -1,0 +1,18 @@
+// Picks a kernel from a table that is ordered by width.
+#pragma once
+
+#include <algorithm>
+
+#include "plan/problem.hpp"
+
+namespace pagewarp::gpu {
+
+/// The first of `shapes` that is wide enough. The last one always is.
+int narrowest_shape(const auto& shapes, const Problem& problem) {
+  const auto* shape = std::ranges::find_if(shapes, [&](const auto& candidate) {
+    return candidate.head_dim >= problem.k.width && candidate.value_dim >= problem.v.width;
+  });
+  return static_cast<int>(shape - shapes.begin());
+}
+
+}  // namespace pagewarp::gpu

@@ -1,0 +1,27 @@
+// Rows go to and from global memory in runs of 16 bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/fragment.cuh"
+
+namespace pagewarp::gpu {
+
+inline constexpr int kRunWidth = 8;  ///< Elements in a run.
+
+/// Scales and rounds the four runs from `first` on of this thread's row `r`, and gives one to each
+/// lane of the quad.
+template <class T, int kWidth>
+PAGEWARP_DEVICE uint4 rounded_run(const Accumulator<kWidth>& sums, int r, int first, float factor) {
+  static_assert(sizeof(T) * kRunWidth == sizeof(uint4) && kWidth % (kQuadThreads * kRunWidth) == 0);
+  uint32_t words[kQuadThreads];
+  PAGEWARP_UNROLL
+  for (int i = 0; i < kQuadThreads; ++i) {
+    const int c = 2 * (first + i);
+    words[i] = ptx::pack<T>(sums(r, c) * factor, sums(r, c + 1) * factor);
+  }
+  quad_transpose(words);
+  return {words[0], words[1], words[2], words[3]};
+}
+
+}  // namespace pagewarp::gpu
