@@ -36,6 +36,12 @@ struct AppendArgs {
   bool rotary_interleaved = false;  ///< Pairs columns 2i and 2i + 1, and not i and i + pairs.
 
   bool validate = false;  ///< Synchronise, and refuse a token that cannot be written by name.
+
+  // Optional with float8_e4m3 caches: float32, with one element or [batch, kv_heads]. Packed tokens
+  // with `slot_mapping` count as a batch of 1. A 16-bit token is divided by it after any rotation,
+  // rounded once and saturated to ±448. An FP8 token has been already, and is copied.
+  Tensor k_descale{};
+  Tensor v_descale{};
 };
 
 /// Runs on the CPU, or enqueues on `stream` (a `cudaStream_t`) without allocating or synchronising.

@@ -58,6 +58,22 @@ struct AttentionArgs {
   /// A sequence gets the same bits whatever else is in the batch, and however it is stored.
   bool batch_invariant = false;
   Tensor plan{};  ///< Optional, from `plan`.
+
+  /// Optional, for latent attention: as `q`, with the width of `v`. Scores become q·k + qv·v, and
+  /// the default scale counts both widths. A `v` that is the first columns of `k` needs no `qv`.
+  Tensor qv{};
+
+  // Optional with float8_e4m3 `k` and `v`: what the stored values are multiplied by. Each is
+  // float32, with one element or [batch, kv_heads], and is read on the device. Absent is 1.
+  Tensor q_descale{};
+  Tensor k_descale{};
+  Tensor v_descale{};
+
+  /// Optional int64, a word for each query: [batch, tokens], or [tokens] if `q` is packed. A clear
+  /// bit i hides the i-th of the sequence's last `tree_keys` keys, on top of every other mask.
+  Tensor tree_mask{};
+  /// 1 to 64, or 0 for as many as the sequence has queries, up to 64.
+  int32_t tree_keys = 0;
 };
 
 /// The entries of a plan.

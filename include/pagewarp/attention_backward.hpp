@@ -12,8 +12,8 @@ namespace pagewarp {
 ///
 /// Later releases add members at the end only, so designated initialisers keep compiling.
 struct AttentionBackwardArgs {
-  /// The forward call, with the `out` and `lse` that it wrote. It has no `page_table` and no
-  /// `cache_batch_idx`.
+  /// The forward call, with the `out` and `lse` that it wrote. It has no `page_table`,
+  /// `cache_batch_idx`, `qv` or `tree_mask`, nothing in FP8, and no width over 256.
   AttentionArgs forward{};
   Tensor grad_out{};
   Tensor grad_lse{};  ///< Optional. Absent counts as 0.

@@ -24,7 +24,8 @@ enum {
   PAGEWARP_FLOAT16 = 2,
   PAGEWARP_BFLOAT16 = 3,
   PAGEWARP_INT32 = 4,
-  PAGEWARP_INT64 = 5
+  PAGEWARP_INT64 = 5,
+  PAGEWARP_FLOAT8_E4M3 = 6
 };
 enum { PAGEWARP_CPU = -1 };
 enum { PAGEWARP_MAX_RANK = 4 };
@@ -78,6 +79,13 @@ typedef struct pagewarp_attention_args {
   int64_t max_seqlen_q;
   int64_t shared_prefix_len;
   int64_t batch_invariant; /* A flag, as wide as keeps the struct free of padding. */
+
+  pagewarp_tensor qv;
+  pagewarp_tensor q_descale;
+  pagewarp_tensor k_descale;
+  pagewarp_tensor v_descale;
+  pagewarp_tensor tree_mask;
+  int64_t tree_keys;
 } pagewarp_attention_args;
 
 /* No tensors, no mask and the usual scale. */
@@ -185,6 +193,9 @@ typedef struct pagewarp_append_args {
   int32_t rotary_interleaved;
 
   int32_t validate;
+
+  pagewarp_tensor k_descale;
+  pagewarp_tensor v_descale;
 } pagewarp_append_args;
 
 static inline pagewarp_append_args pagewarp_append_defaults(void) {

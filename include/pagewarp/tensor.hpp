@@ -9,7 +9,14 @@
 
 namespace pagewarp {
 
-enum class DType : int32_t { float32 = 1, float16 = 2, bfloat16 = 3, int32 = 4, int64 = 5 };
+enum class DType : int32_t {
+  float32 = 1,
+  float16 = 2,
+  bfloat16 = 3,
+  int32 = 4,
+  int64 = 5,
+  float8_e4m3 = 6
+};
 
 /// Where a tensor lives: `kCpu`, or the ordinal of a CUDA device.
 using Device = int32_t;

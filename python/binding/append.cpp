@@ -9,8 +9,8 @@ namespace {
 constexpr const char* kSchema =
     "append_kv(Tensor k, Tensor v, Tensor(k!) k_cache, Tensor(v!) v_cache, Tensor? slot_mapping, "
     "Tensor? cache_seqlens, Tensor? cu_seqlens, Tensor? page_table, Tensor? cache_batch_idx, "
-    "Tensor? rotary_cos, Tensor? rotary_sin, Tensor? rotary_positions, bool rotary_interleaved, "
-    "bool validate) -> ()";
+    "Tensor? rotary_cos, Tensor? rotary_sin, Tensor? rotary_positions, "
+    "Tensor? k_descale, Tensor? v_descale, bool rotary_interleaved, bool validate) -> ()";
 
 void append_kv_op(Stack& stack) {
   const TorchTensor k = stack.take_tensor();
@@ -25,6 +25,8 @@ void append_kv_op(Stack& stack) {
   const TorchTensor rotary_cos = stack.take_optional_tensor();
   const TorchTensor rotary_sin = stack.take_optional_tensor();
   const TorchTensor rotary_positions = stack.take_optional_tensor();
+  const TorchTensor k_descale = stack.take_optional_tensor();
+  const TorchTensor v_descale = stack.take_optional_tensor();
   const AppendArgs args{.k = view_of(k, "k"),
                         .v = view_of(v, "v"),
                         .k_cache = view_of(k_cache, "k_cache"),
@@ -38,7 +40,9 @@ void append_kv_op(Stack& stack) {
                         .rotary_sin = view_of(rotary_sin, "rotary_sin"),
                         .rotary_positions = view_of(rotary_positions, "rotary_positions"),
                         .rotary_interleaved = stack.take<bool>(),
-                        .validate = stack.take<bool>()};
+                        .validate = stack.take<bool>(),
+                        .k_descale = descale_view_of(k_descale, "k_descale"),
+                        .v_descale = descale_view_of(v_descale, "v_descale")};
   append_kv(args, current_stream(args.k.device));
 }
 

@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "api/attention_problem.hpp"
 #include "attention_arguments.hpp"
 #include "scratch.hpp"
 
@@ -12,10 +13,11 @@ namespace pagewarp::binding {
 namespace {
 
 Tensor out_shape(const Tensor& q, const Tensor& v) {
+  const DType dtype = out_dtype(q.dtype);
   const int64_t width = v.shape[v.rank - 1];
   const auto& size = q.shape;
-  if (q.rank == 3) return Tensor::contiguous(nullptr, q.dtype, q.device, {size[0], size[1], width});
-  return Tensor::contiguous(nullptr, q.dtype, q.device, {size[0], size[1], size[2], width});
+  if (q.rank == 3) return Tensor::contiguous(nullptr, dtype, q.device, {size[0], size[1], width});
+  return Tensor::contiguous(nullptr, dtype, q.device, {size[0], size[1], size[2], width});
 }
 
 Tensor lse_shape(const Tensor& q) {

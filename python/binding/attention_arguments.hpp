@@ -58,7 +58,8 @@ struct AllArguments {
   static constexpr const char* kSchema =
       ", Tensor? sinks, Tensor? cu_seqlens_k, Tensor? seqused_q, Tensor? cache_leftpad, "
       "Tensor? cache_batch_idx, int window_left, int window_right, int chunk, float softcap, "
-      "int sm_margin, bool validate, bool return_lse";
+      "int sm_margin, bool validate, bool return_lse, Tensor? qv, Tensor? q_descale, "
+      "Tensor? k_descale, Tensor? v_descale, Tensor? tree_mask, int tree_keys";
 
   /// From q on, for an operator that writes none of them.
   static std::string whole_schema() {
@@ -78,6 +79,12 @@ struct AllArguments {
   int64_t sm_margin = stack->take<int64_t>();
   bool validate = stack->take<bool>();
   bool return_lse = stack->take<bool>();
+  TorchTensor qv = stack->take_optional_tensor();
+  TorchTensor q_descale = stack->take_optional_tensor();
+  TorchTensor k_descale = stack->take_optional_tensor();
+  TorchTensor v_descale = stack->take_optional_tensor();
+  TorchTensor tree_mask = stack->take_optional_tensor();
+  int64_t tree_keys = stack->take<int64_t>();
 
   AttentionArgs views() {
     AttentionArgs args = common.views();
@@ -91,6 +98,12 @@ struct AllArguments {
     args.softcap = static_cast<float>(softcap);
     args.sm_margin = saturated(sm_margin);
     args.validate = validate;
+    args.qv = view_of(qv, "qv");
+    args.q_descale = descale_view_of(q_descale, "q_descale");
+    args.k_descale = descale_view_of(k_descale, "k_descale");
+    args.v_descale = descale_view_of(v_descale, "v_descale");
+    args.tree_mask = view_of(tree_mask, "tree_mask");
+    args.tree_keys = saturated(tree_keys);
     return args;
   }
 };

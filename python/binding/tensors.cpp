@@ -27,6 +27,7 @@ const std::array kTypeCodes{
     TypeCode{.dtype = DType::float32, .code = aoti_torch_dtype_float32()},
     TypeCode{.dtype = DType::int32, .code = aoti_torch_dtype_int32()},
     TypeCode{.dtype = DType::int64, .code = aoti_torch_dtype_int64()},
+    TypeCode{.dtype = DType::float8_e4m3, .code = aoti_torch_dtype_float8_e4m3fn()},
 };
 const int32_t kCpuKind = aoti_torch_device_type_cpu();
 const int32_t kCudaKind = aoti_torch_device_type_cuda();
@@ -44,7 +45,8 @@ DType dtype_of(const TorchTensor& tensor, std::string_view name) {
   const auto* type = std::ranges::find(kTypeCodes, code, &TypeCode::code);
   if (type == kTypeCodes.end()) {
     refuse(name, " has dtype ", toString(static_cast<torch::headeronly::ScalarType>(code)),
-           "; expected bfloat16, float16 or float32 for values, and int32 for indices");
+           "; expected bfloat16, float16 or float32 for values, float8_e4m3fn for FP8, and int32 "
+           "for indices");
   }
   return type->dtype;
 }
@@ -90,6 +92,13 @@ StreamGetter find_stream_getter() {
 
 Tensor view_of(const TorchTensor& tensor, std::string_view name) {
   return tensor ? inner_view_of(tensor, name, 0) : Tensor{};
+}
+
+Tensor descale_view_of(const TorchTensor& tensor, std::string_view name) {
+  if (!tensor || get(aoti_torch_get_dim, tensor) > 0) return view_of(tensor, name);
+  const DType dtype = dtype_of(tensor, name);
+  const Device device = device_of(tensor, name);
+  return Tensor::contiguous(get(aoti_torch_get_data_ptr, tensor), dtype, device, {1});
 }
 
 Tensor gapless_view_of(TorchTensor& vector, std::string_view name) {

@@ -21,6 +21,9 @@ using TorchTensor = std::unique_ptr<AtenTensorOpaque, ReleaseTensor>;
 /// Throws `std::invalid_argument`, with `name`, for a tensor that a view cannot describe.
 Tensor view_of(const TorchTensor& tensor, std::string_view name);
 
+/// As `view_of`, with a tensor of rank 0 as a vector of one element.
+Tensor descale_view_of(const TorchTensor& tensor, std::string_view name);
+
 /// As `view_of`, after replacing a vector that has gaps by a copy that has none.
 Tensor gapless_view_of(TorchTensor& vector, std::string_view name);
 

@@ -21,6 +21,8 @@ def append_kv(
     rotary_positions: Tensor | None = None,
     rotary_interleaved: bool = False,
     validate: bool = False,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> None:
     """Writes new keys and values into a cache, at `slot_mapping` or after `cache_seqlens`.
 
@@ -31,7 +33,9 @@ def append_kv(
         k: Dense [batch, tokens, kv_heads, dim], or packed [tokens, kv_heads, dim].
         v: As `k`, with a width of its own.
         k_cache: Paged [pages, page_size, kv_heads, dim], or dense [rows, tokens, kv_heads, dim].
-        v_cache: As `k_cache`, with the width of `v`.
+            In the type of `k`, or float8_e4m3fn.
+        v_cache: As `k_cache`, with the width of `v`. If it is a view of the first columns of
+            `k_cache`, `v` is the same view of `k`.
         slot_mapping: For each token, in int32 or int64: page * page_size + its place in the page,
             or -1 to skip it.
         cache_seqlens: [batch] slots in use before the call, counting any left pad. It is not
@@ -47,17 +51,22 @@ def append_kv(
         rotary_interleaved: Pairs columns 2i and 2i + 1, and not i and i + pairs.
         validate: Synchronises, and refuses a token with a bad slot, page id or position, or past
             its sequence's capacity. The CPU always does. Otherwise such a token is skipped.
+        k_descale: With FP8 caches: float32, with one element or [batch, kv_heads]. A 16-bit key is
+            divided by it after any rotation, rounded once and saturated to 448 in magnitude. An FP8
+            key has been already, and is copied. Packed tokens with `slot_mapping` are a batch of 1.
+        v_descale: The same for the values.
 
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
         NotImplementedError: An argument requires a gradient, which a cache does not carry.
     """
-    if _autograd.is_wanted(k, v, k_cache, v_cache, rotary_cos, rotary_sin):
+    if _autograd.is_wanted(k, v, k_cache, v_cache, rotary_cos, rotary_sin, k_descale, v_descale):
         raise NotImplementedError(
             "pagewarp.append_kv has no backward pass; detach its inputs or use torch.no_grad()"
         )
     _ops.call(
         _ops.append_kv, k, v, k_cache, v_cache, slot_mapping, cache_seqlens, cu_seqlens, page_table,
-        cache_batch_idx, rotary_cos, rotary_sin, rotary_positions, rotary_interleaved, validate,
+        cache_batch_idx, rotary_cos, rotary_sin, rotary_positions, k_descale, v_descale,
+        rotary_interleaved, validate,
     )  # fmt: skip
     _ops.mark_written(k_cache, v_cache)

@@ -34,6 +34,12 @@ def attention(
     sm_margin: int = 0,
     validate: bool = False,
     deterministic: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    tree_keys: int = 0,
 ) -> Any:
     """Computes softmax(scale * q k^T) v for each sequence of a batch.
 
@@ -44,10 +50,12 @@ def attention(
 
     Args:
         q: Dense [batch, tokens, heads, dim], or packed [tokens, heads, dim] with `cu_seqlens_q`.
-            bfloat16 or float16, or float32 on the CPU.
+            bfloat16 or float16, or float32 on the CPU. With FP8 keys, 16-bit or float8_e4m3fn.
         k: Dense [batch, tokens, kv_heads, dim], packed [tokens, kv_heads, dim] with
             `cu_seqlens_k`, or paged [pages, page_size, kv_heads, dim] with `page_table`.
-        v: As `k`, with a width of its own.
+            In the type of `q`, or float8_e4m3fn.
+        v: As `k`, with a width of its own. For latent attention, a view of the first columns of a
+            `k` that is wider than 256, with at most 64 left over.
         causal: Hides the keys after a query's position. The last query sits on the last key.
         window: How many keys a query sees before and after its position. -1 is unbounded.
         chunk: If positive, a query sees only its own chunk of this many keys.
@@ -74,22 +82,35 @@ def attention(
         validate: Synchronises, and refuses a bad length, offset or page id. The CPU always does.
         deterministic: Sums the gradient of `q` in a fixed order, as all else always is. It is also
             on under `torch.use_deterministic_algorithms(True)`.
+        qv: As `q`, with the width of `v`, for latent attention with `k` up to 64 wide. The scores
+            become q k^T + qv v^T, and the default scale counts both widths.
+        q_descale: With FP8 keys, what `q` is multiplied by: float32 on the device of `q`, with one
+            element or [batch, kv_heads].
+        k_descale: The same for `k`.
+        v_descale: The same for `v`.
+        tree_mask: int64 [batch, tokens], or [tokens] if `q` is packed. A clear bit i of a query's
+            word hides the i-th of its sequence's last `tree_keys` keys, on top of the other masks.
+        tree_keys: 1 to 64, or 0 for as many as the sequence has queries, up to 64.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is
         [batch, heads, tokens], or [heads, tokens] if `q` is packed. A row that sees no key is 0,
-        and its LSE is -inf or the sink's logit.
+        and its LSE is -inf or the sink's logit. FP8 queries give bfloat16.
 
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
-        NotImplementedError: From the backward pass of a call with `page_table` or
-            `cache_batch_idx`, and from a double backward.
+        NotImplementedError: From the backward pass of a call with `page_table`,
+            `cache_batch_idx`, `qv`, `tree_mask`, FP8 or a width over 256, and from a double
+            backward.
     """
     common = (
         q, k, v, cu_seqlens_q, seqused_k, page_table, plan, scale, causal, max_seqlen_q,
         shared_prefix_len, batch_invariant,
     )  # fmt: skip
+    extras = None
+    if tree_keys or not (qv is q_descale is k_descale is v_descale is tree_mask is None):
+        extras = qv, q_descale, k_descale, v_descale, tree_mask, tree_keys
     return attend(
-        common, out, return_lse, sinks, window, chunk, softcap, sm_margin, cu_seqlens_k, seqused_q,
-        cache_leftpad, cache_batch_idx, validate, deterministic,
+        common, out, return_lse, sinks, window, chunk, softcap, sm_margin, extras, cu_seqlens_k,
+        seqused_q, cache_leftpad, cache_batch_idx, validate, deterministic,
     )  # fmt: skip

@@ -16,16 +16,26 @@ _PLACE = {argument.name: place for place, argument in enumerate(_SCHEMA)}
 _DIFFERENTIABLE = [_PLACE[name] for name in ("q", "k", "v", "sinks")]
 # The backward pass has no use for the plan, which may have been overwritten by then.
 _HINTS = {_PLACE["plan"]: None, _PLACE["max_seqlen_q"]: 0}
+_MAX_WIDTH = 256
 
 
 def why_none(arguments: tuple[Any, ...], appends: bool) -> str | None:
     """Why the call with these arguments of `_ops.attention` has no gradients, or None if it has."""
+    k, v = arguments[_PLACE["k"]], arguments[_PLACE["v"]]
     if appends:
         call, expected = "that appends k and v to a cache", "a call that only reads its keys"
     elif arguments[_PLACE["page_table"]] is not None:
         call, expected = "with a page_table (or block_table)", "dense or packed keys"
     elif arguments[_PLACE["cache_batch_idx"]] is not None:
         call, expected = "with a cache_batch_idx", "a row of k for each sequence"
+    elif arguments[_PLACE["qv"]] is not None:
+        call, expected = "with a qv", "no qv"
+    elif arguments[_PLACE["tree_mask"]] is not None:
+        call, expected = "with a tree_mask", "no tree_mask"
+    elif k.dtype == torch.float8_e4m3fn:
+        call, expected = "with k and v in float8_e4m3fn", "bfloat16 or float16"
+    elif k.dim() and v.dim() and (k.shape[-1] > _MAX_WIDTH or v.shape[-1] > _MAX_WIDTH):
+        call, expected = f"with a head dimension over {_MAX_WIDTH}", "narrower k and v"
     else:
         return None
     return f"attention {call} has no backward pass; expected {expected}, or detached inputs"

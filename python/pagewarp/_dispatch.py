@@ -16,6 +16,8 @@ from pagewarp import _attention_backward, _autograd, _ops
 _common_attention = _ops.common_attention._op
 _common_attention_out = _ops.common_attention_out._op
 
+_NO_EXTRAS = None, None, None, None, None, 0
+
 
 def attend(
     common: tuple[Any, ...],
@@ -26,6 +28,7 @@ def attend(
     chunk: int,
     softcap: float,
     sm_margin: int,
+    extras: tuple[Any, ...] | None,
     cu_seqlens_k: Tensor | None = None,
     seqused_q: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
@@ -34,13 +37,17 @@ def attend(
     deterministic: bool = False,
     new_tokens: tuple[Any, ...] | None = None,
 ) -> Any:
-    """`common` and `new_tokens` are groups of the operators' arguments, in their schemas' order."""
+    """The tuples are groups of the operators' arguments, in their schemas' order.
+
+    `extras` is `qv`, the three descales, `tree_mask` and `tree_keys`, or None if none is given.
+    """
     tracked = is_grad_enabled() and (
         common[0].requires_grad
         or common[1].requires_grad
         or common[2].requires_grad
         or (sinks is not None and sinks.requires_grad)
         or (out is not None and out.requires_grad)
+        or (extras is not None and _autograd.is_wanted(*extras[:4]))
         or (new_tokens is not None and _autograd.is_wanted(*new_tokens[:4]))
     )
     traced = is_compiling()
@@ -48,7 +55,7 @@ def attend(
         not (tracked or traced or return_lse or chunk or softcap or sm_margin or validate)
         and window == (-1, -1)
         and sinks is cu_seqlens_k is seqused_q is cache_leftpad is cache_batch_idx is None
-        and new_tokens is None
+        and extras is new_tokens is None
     ):
         if out is None:
             return _ops.call(_common_attention, *common)
@@ -59,7 +66,7 @@ def attend(
     left, right = _ops.window_sides(window)
     arguments = (
         *common, sinks, cu_seqlens_k, seqused_q, cache_leftpad, cache_batch_idx, left, right, chunk,
-        softcap, sm_margin, validate, return_lse or tracked,
+        softcap, sm_margin, validate, return_lse or tracked, *(extras or _NO_EXTRAS),
     )  # fmt: skip
     if tracked:
         results = _run_tracked(arguments, new_tokens, out, traced, deterministic)

@@ -1,8 +1,9 @@
 """What the functions of `pagewarp.flash_attn` do alike with their arguments."""
 
 import re
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float8_e4m3fn
 
 _SPELLINGS = {
     "window": "window_size",
@@ -13,12 +14,21 @@ _SPELLINGS = {
 }
 
 
-def refuse_unsupported(qv: object, q_descale: object, k_descale: object, v_descale: object) -> None:
-    if qv is None and q_descale is None and k_descale is None and v_descale is None:
-        return
-    given = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    name = next(name for name, value in given.items() if value is not None)
-    raise NotImplementedError(f"{name} is not supported yet; expected None")
+def extras(
+    k: Tensor,
+    qv: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    tree_mask: Tensor | None,
+    tree_keys: int,
+) -> tuple[Any, ...] | None:
+    """The `extras` of `attend`. Descales are dropped unless `k` is FP8: vLLM always passes them."""
+    if not (q_descale is k_descale is v_descale is None) and k.dtype == float8_e4m3fn:
+        return qv, q_descale, k_descale, v_descale, tree_mask, tree_keys
+    if qv is tree_mask is None and not tree_keys:
+        return None
+    return qv if qv is None else unit_stride(qv), None, None, None, tree_mask, tree_keys
 
 
 def unit_stride(tensor: Tensor) -> Tensor:

@@ -50,7 +50,8 @@ def _check_devices(given: dict[str, Any]) -> None:
 
 
 def _fake_out(q: Tensor, v: Tensor, **_: object) -> Tensor:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+    return q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
 
 
 def _fake_lse(q: Tensor, return_lse: bool, **_: object) -> Tensor:

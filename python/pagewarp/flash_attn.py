@@ -5,8 +5,8 @@ as `s_aux` (attention sinks) and `out`, is keyword-only.
 
 `num_splits`, `pack_gqa` and the maximum lengths are only hints. In particular `num_splits=1` does
 not keep a request's bits independent of its batch; `batch_invariant=True` does. `deterministic`
-concerns only the gradient of `q`: all else always is. An option that is not implemented raises
-NotImplementedError, and a call that is refused raises ValueError. Both name the argument.
+concerns only the gradient of `q`: all else always is. As in FlashAttention-3, descales are
+dropped unless the keys are FP8. A call that is refused raises ValueError, which names the argument.
 """
 
 from typing import Any
@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagewarp._attention import attention as _attention
 from pagewarp._dispatch import attend as _attend
+from pagewarp._flash_arguments import extras as _extras
 from pagewarp._flash_arguments import length_hint as _length_hint
-from pagewarp._flash_arguments import refuse_unsupported as _refuse_unsupported
 from pagewarp._flash_arguments import respelled as _respelled
 from pagewarp._flash_arguments import unit_stride as _unit_stride
 from pagewarp._merge import merge as _merge
@@ -56,24 +55,16 @@ def flash_attn_func(
     batch_invariant: bool = False,
 ) -> Any:
     """Attention over a dense batch. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
+    extras = _extras(k, qv, q_descale, k_descale, v_descale, None, 0)
+    common = (
+        _unit_stride(q), _unit_stride(k), _unit_stride(v), None, None, None, None, softmax_scale,
+        causal, 0, 0, batch_invariant,
+    )  # fmt: skip
     try:
-        return _attention(
-            _unit_stride(q),
-            _unit_stride(k),
-            _unit_stride(v),
-            causal=causal,
-            window=window_size,
-            chunk=attention_chunk,
-            scale=softmax_scale,
-            softcap=softcap,
-            sinks=s_aux,
-            batch_invariant=batch_invariant,
-            out=out,
-            return_lse=return_attn_probs,
-            sm_margin=sm_margin,
-            deterministic=deterministic,
-        )
+        return _attend(
+            common, out, return_attn_probs, s_aux, window_size, attention_chunk, softcap, sm_margin,
+            extras, deterministic=deterministic,
+        )  # fmt: skip
     except ValueError as refusal:
         raise _respelled(refusal) from None
 
@@ -109,13 +100,15 @@ def flash_attn_varlen_func(
     scheduler_metadata: Tensor | None = None,
     shared_prefix_len: int = 0,
     batch_invariant: bool = False,
+    tree_mask: Tensor | None = None,
+    tree_keys: int = 0,
 ) -> Any:
     """Attention over a packed batch. Returns `out`, or `(out, lse)` with `return_attn_probs`.
 
     With `block_table`, `k` and `v` are a paged cache, and `seqused_k` or `cu_seqlens_k` gives the
     lengths.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
+    extras = _extras(k, qv, q_descale, k_descale, v_descale, tree_mask, tree_keys)
     if block_table is None:
         k, v = _unit_stride(k), _unit_stride(v)
     common = (
@@ -125,7 +118,7 @@ def flash_attn_varlen_func(
     try:
         return _attend(
             common, out, return_attn_probs, s_aux, window_size, attention_chunk, softcap, sm_margin,
-            cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, deterministic=deterministic,
+            extras, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, deterministic=deterministic,
         )  # fmt: skip
     except ValueError as refusal:
         raise _respelled(refusal, page_table="block_table") from None
@@ -167,21 +160,24 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     shared_prefix_len: int = 0,
     batch_invariant: bool = False,
+    tree_mask: Tensor | None = None,
+    tree_keys: int = 0,
 ) -> Any:
     """Attention over a dense or paged cache, which is read in place.
 
     `k` and `v` are first written after each sequence's `cache_seqlens` slots, as
     `pagewarp.append_kv` would. With `rotary_cos` and `rotary_sin`, the new keys and a copy of the
     queries are rotated, starting from position `rotary_seqlens`, or else `cache_seqlens`. Without
-    `causal`, a window or a chunk, all the queries of a sequence are at that first position.
+    `causal`, a window or a chunk, all the queries of a sequence are at that first position. `qv`
+    is never rotated. An FP8 cache takes 16-bit tokens divided by `k_descale` and `v_descale`.
 
     Gradients flow through a call over a dense cache that has no `cache_batch_idx` and appends
-    nothing.
+    nothing, where `pagewarp.attention` has them.
 
     Returns `out`, or four tensors with `return_softmax_lse`: `out`, `lse`, and two empty ones
     where FlashAttention-3 returns the partial results of its splits.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale)
+    extras = _extras(k_cache, qv, q_descale, k_descale, v_descale, tree_mask, tree_keys)
     if isinstance(cache_seqlens, int):
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
@@ -197,7 +193,7 @@ def flash_attn_with_kvcache(
     try:
         result = _attend(
             common, out, return_softmax_lse, s_aux, window_size, attention_chunk, softcap,
-            sm_margin, cache_leftpad=cache_leftpad, cache_batch_idx=cache_batch_idx,
+            sm_margin, extras, cache_leftpad=cache_leftpad, cache_batch_idx=cache_batch_idx,
             new_tokens=new_tokens,
         )  # fmt: skip
     except ValueError as refusal:

@@ -32,6 +32,7 @@ WorkspaceParts workspace_parts(const AttentionArgs& args, const NewTokens& token
   ends.lengths = ends.attention + aligned(args.seqused_k.shape[0] * sizeof(int32_t));
   ends.queries = ends.lengths;
   if (tokens.rotary_cos) {
+    require_rotatable({"q", args.q});
     const StripGrid grid(as_token_tensor({"q", args.q}));
     ends.queries += grid.strips() * column_offset(kStripColumns, args.q.dtype);
   }
@@ -49,7 +50,7 @@ void require_fit(const Argument& tokens, const Argument& cache, int64_t batch) {
   } else {
     tokens.require_shape({batch, tokens.size(1), heads, width}, "[batch, tokens, kv_heads, dim]");
   }
-  tokens.require_dtype_of(cache);
+  if (!cache.is_fp8()) tokens.require_dtype_of(cache);
   tokens.require_device_of(cache);
 }
 
@@ -70,7 +71,9 @@ AppendProblem make_append(const AttentionArgs& args, const NewTokens& tokens) {
                               .cache_batch_idx = args.cache_batch_idx,
                               .rotary_cos = tokens.rotary_cos,
                               .rotary_sin = tokens.rotary_sin,
-                              .rotary_interleaved = tokens.rotary_interleaved},
+                              .rotary_interleaved = tokens.rotary_interleaved,
+                              .k_descale = args.k_descale,
+                              .v_descale = args.v_descale},
                              kNames);
 }
 
@@ -94,7 +97,8 @@ Tensor rotate_queries(AppendProblem& append, const AttentionArgs& args, const Ne
                     .grid = StripGrid(source),
                     .extents = {.capacity = source.page_size,
                                 .packing = packed ? Packing::packed : Packing::separate,
-                                .offsets = static_cast<const int32_t*>(args.cu_seqlens_q.data)}};
+                                .offsets = static_cast<const int32_t*>(args.cu_seqlens_q.data)},
+                    .dtype = q.dtype()};
   // Without a mask, FlashAttention-3 takes a sequence's queries for alternatives at one position.
   append.queries_advance =
       args.causal || args.window.left >= 0 || args.window.right >= 0 || args.chunk > 0;

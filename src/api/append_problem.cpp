@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "api/attention_problem.hpp"
+#include "api/descale.hpp"
 #include "api/strip_tensor.hpp"
 #include "plan/problem.hpp"
 #include "runtime/refuse.hpp"
@@ -31,6 +32,8 @@ class AppendBuilder {
       read_sequences();
     }
     read_rotary();
+    read_descales();
+    read_latent();
     return problem_;
   }
 
@@ -63,18 +66,16 @@ class AppendBuilder {
 
   static Transfer transfer_from(const Argument& tensor) {
     const PagedTensor source = as_token_tensor(tensor);
-    return {.source = source, .grid = StripGrid(source), .extents = {.capacity = source.page_size}};
+    return {.source = source,
+            .grid = StripGrid(source),
+            .extents = {.capacity = source.page_size},
+            .dtype = tensor.dtype()};
   }
 
   void read_tokens() {
     require_token_rank(k_);
     k_.require_valid_device();
-    if (k_.device() != kCpu && k_.dtype() == DType::float32) {
-      refuse(k_.name(),
-             " has dtype float32, which runs on the CPU only; expected float16 or bfloat16");
-    }
-    k_.require_dtype({DType::float16, DType::bfloat16, DType::float32});
-    problem_.dtype = k_.dtype();
+    if (!k_.is_fp8()) k_.require_product_dtype();
     problem_.keys = transfer_from(k_);
 
     require_token_rank(v_);
@@ -86,6 +87,8 @@ class AppendBuilder {
   void read_caches() {
     const Argument k_cache("k_cache", args_.k_cache);
     k_cache.require_rank(4, "[pages, page_size, kv_heads, dim] or [rows, tokens, kv_heads, dim]");
+    if (k_cache.is_fp8()) k_.require_dtype({DType::float16, DType::bfloat16, DType::float8_e4m3});
+    problem_.keys.quantises = problem_.values.quantises = k_cache.is_fp8() && !k_.is_fp8();
     problem_.keys.target = read_cache(k_cache, k_cache, k_);
     problem_.values.target = read_cache({"v_cache", args_.v_cache}, k_cache, v_);
   }
@@ -95,7 +98,8 @@ class AppendBuilder {
     cache.require_shape(
         {slots.size(0), slots.size(1), tokens.size(-2), tokens.size(-1)},
         "the slots of k_cache, with the heads and head dimension of the new tokens");
-    require_like_k(cache);
+    cache.require_dtype_of(slots.is_fp8() ? slots : k_);
+    cache.require_device_of(k_);
     const PagedTensor paged = as_strip_tensor(cache);
     cache.require_no_overlap();
     return paged;
@@ -155,17 +159,14 @@ class AppendBuilder {
   void read_rotary() {
     if (!args_.rotary_cos && !args_.rotary_sin && !args_.rotary_positions) return;
     const Argument cos("rotary_cos", args_.rotary_cos);
+    if (cos) require_rotatable(k_);
     cos.require_rank(2, "[positions, pairs]");
     const int64_t pairs = cos.size(1);
     if (pairs == 0 || pairs % kStripColumns != 0 || pairs > k_.size(-1) / 2) {
       refuse("rotary_cos has ", pairs, " pairs; expected a positive multiple of ", kStripColumns,
              ", at most half the head dimension of ", k_.size(-1));
     }
-    if (problem_.dtype == DType::float32) {
-      cos.require_dtype({DType::float32});
-    } else {
-      cos.require_dtype({DType::float32, problem_.dtype});
-    }
+    cos.require_float32_or(k_.dtype());
     const Argument sin("rotary_sin", args_.rotary_sin);
     sin.require_shape({cos.size(0), pairs}, "that of rotary_cos");
     sin.require_dtype_of(cos);
@@ -183,6 +184,33 @@ class AppendBuilder {
     }
   }
 
+  void read_descales() {
+    const int batch = args_.slot_mapping ? problem_.keys.source.pages : problem_.batch;
+    const Argument k_cache("k_cache", args_.k_cache);
+    problem_.keys.descale = as_descale({"k_descale", args_.k_descale}, k_cache, batch);
+    problem_.values.descale = as_descale({"v_descale", args_.v_descale}, k_cache, batch);
+  }
+
+  /// Where the values are the keys' first columns, writing both would be a race.
+  void read_latent() {
+    const Argument k_cache("k_cache", args_.k_cache);
+    const Argument v_cache("v_cache", args_.v_cache);
+    if (k_.empty() || k_cache.empty() || !v_cache.is_first_columns_of(k_cache)) return;
+    if (!v_.is_first_columns_of(k_)) {
+      refuse(v_.name(), " is a tensor of its own, but v_cache is a view of the first columns of ",
+             "k_cache; expected the same view of ", k_.name());
+    }
+    if (args_.rotary_cos) {
+      refuse("rotary_cos is given, but the first columns of k_cache are v_cache; expected the ",
+             "other columns alone as k_cache");
+    }
+    if (args_.k_descale || args_.v_descale) {
+      refuse(args_.k_descale ? "k_descale" : "v_descale", " is given, but the first columns of ",
+             "k_cache are v_cache; expected FP8 caches that do not overlap");
+    }
+    problem_.values = {};
+  }
+
   Rotary::Table rotary_table(const Argument& table) const {
     table.require_device_of(k_);
     table.require_vector_rows();
@@ -197,6 +225,13 @@ class AppendBuilder {
 };
 
 }  // namespace
+
+void require_rotatable(const Argument& tokens) {
+  if (tokens.is_fp8()) {
+    refuse("rotary_cos is given, but ", tokens.name(),
+           " has dtype float8_e4m3; expected bfloat16 or float16 to rotate");
+  }
+}
 
 AppendProblem make_append_problem(const AppendArgs& args, const AppendNames& names) {
   return AppendBuilder(args, names).build();

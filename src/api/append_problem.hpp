@@ -1,6 +1,7 @@
 // From the caller's arguments to an AppendProblem, through every check that needs no contents.
 #pragma once
 
+#include "api/argument.hpp"
 #include "attention/cache/append_problem.hpp"
 #include "pagewarp/append.hpp"
 
@@ -12,6 +13,9 @@ struct AppendNames {
   const char* v = "v";
   const char* offsets = "cu_seqlens";
 };
+
+/// Refuses FP8, which a rotation would round a second time.
+void require_rotatable(const Argument& tokens);
 
 AppendProblem make_append_problem(const AppendArgs& args, const AppendNames& names);
 

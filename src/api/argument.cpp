@@ -40,6 +40,8 @@ const char* dtype_name(DType dtype) {
       return "int32";
     case DType::int64:
       return "int64";
+    case DType::float8_e4m3:
+      return "float8_e4m3";
   }
   return nullptr;
 }
@@ -55,6 +57,14 @@ bool is_aligned(const void* address, int bytes) {
 
 bool Argument::empty() const {
   return std::ranges::any_of(shape(), [](int64_t size) { return size == 0; });
+}
+
+bool Argument::is_first_columns_of(const Argument& wider) const {
+  if (tensor_->data != wider.tensor_->data || rank() != wider.rank()) return false;
+  for (int axis = 0; axis < rank() - 1; ++axis) {
+    if (size(axis) != wider.size(axis) || stride(axis) != wider.stride(axis)) return false;
+  }
+  return size(-1) <= wider.size(-1);
 }
 
 void Argument::require_rank(int expected, const char* axes) const {
@@ -212,11 +222,12 @@ void Argument::require_no_overlap() const {
 }
 
 PagedTensor Argument::as_paged(const PagedLimits& limits) const {
-  constexpr int kWidthStep = 8;  // 16 bytes of the narrowest element.
+  // A row is whole vectors, and float32 keeps to the widths that a GPU has in 16 bits.
+  const int step = is_fp8() ? kVectorBytes : kVectorBytes / 2;
   const int64_t width = size(-1);
-  if (width < kWidthStep || width > limits.max_width || width % kWidthStep != 0) {
-    refuse(name(), " has head dimension ", width, "; expected a multiple of ", kWidthStep, " from ",
-           kWidthStep, " to ", limits.max_width);
+  if (width < step || width > limits.max_width || width % step != 0) {
+    refuse(name(), " has head dimension ", width, "; expected a multiple of ", step, " from ", step,
+           " to ", limits.max_width, is_fp8() ? " in float8_e4m3" : "");
   }
   const bool packed = rank() == 3;
   const int pages = packed ? 1 : require_size(0, limits.pages, 0, limits.max_pages);

@@ -25,6 +25,7 @@ bool is_aligned(const void* address, int bytes);
 
 constexpr int element_bytes(DType dtype) {
   if (dtype == DType::int64) return 8;
+  if (dtype == DType::float8_e4m3) return 1;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
 }
 
@@ -40,6 +41,11 @@ class Argument {
   Device device() const { return tensor_->device; }
   int rank() const { return tensor_->rank; }
   bool empty() const;
+  bool is_fp8() const { return dtype() == DType::float8_e4m3; }
+
+  /// Whether this views the first columns of `wider`, or all of them. Only the rank of `wider` need
+  /// have been checked.
+  bool is_first_columns_of(const Argument& wider) const;
 
   template <class T>
   T* data() const {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <limits>
 
+#include "api/descale.hpp"
 #include "runtime/refuse.hpp"
 
 namespace pagewarp {
@@ -36,13 +38,23 @@ constexpr Layout kPagedKeys{.rank = 4,
                             .pages = "pages",
                             .tokens = "tokens in a page"};
 
-PagedTensor as_paged(const Argument& tensor, const Layout& layout) {
+PagedTensor as_paged(const Argument& tensor, const Layout& layout, int max_width = kMaxHeadDim) {
   return tensor.as_paged({.pages = layout.pages,
                           .max_pages = layout.max_pages,
                           .tokens = layout.tokens,
                           .max_tokens = kMaxTokens,
                           .max_heads = kMaxQueryRows,
-                          .max_width = kMaxHeadDim});
+                          .max_width = tensor.is_fp8() ? kMaxFp8HeadDim : max_width});
+}
+
+/// Cuts the first `width` columns off `tensor`, and returns them.
+PagedTensor cut_columns(PagedTensor& tensor, int width, DType dtype) {
+  PagedTensor first = tensor;
+  first.width = width;
+  tensor.width -= width;
+  if (tensor.pages > 0 && tensor.page_size > 0)
+    tensor.data += ptrdiff_t{width} * element_bytes(dtype);
+  return first;
 }
 
 int window_side(const char* name, int64_t keys) {
@@ -59,7 +71,10 @@ class ProblemBuilder {
   Problem build(Output output) {
     read_queries();
     read_keys_and_values();
+    read_latent();
     read_key_extents();
+    read_descales();
+    if (args_.tree_mask || args_.tree_keys != 0) read_tree();
     if (output == Output::required || args_.out) read_out();
     if (args_.lse) read_lse();
     if (args_.sinks) read_sinks();
@@ -79,6 +94,18 @@ class ProblemBuilder {
     return packed_keys() ? kPackedKeys : kDenseKeys;
   }
 
+  /// Whether the call is latent attention with `qv` in the first columns of `q`, as `v` is in `k`.
+  /// Up to the widths that have a backward pass, such a `v` is only a tensor with odd strides.
+  bool keys_hold_values() const {
+    const Argument k("k", args_.k);
+    const Argument v("v", args_.v);
+    return k.rank() == key_layout().rank && k.size(-1) > kMaxBackwardHeadDim && !args_.qv &&
+           v.is_first_columns_of(k) && v.size(-1) <= kMaxHeadDim && v.size(-1) < k.size(-1) &&
+           k.size(-1) <= v.size(-1) + kMaxLatentKeyDim;
+  }
+
+  int max_key_width() const { return kMaxHeadDim + (keys_hold_values() ? kMaxLatentKeyDim : 0); }
+
   void require_like_q(const Argument& tensor) const {
     tensor.require_dtype_of(q_);
     tensor.require_device_of(q_);
@@ -95,9 +122,15 @@ class ProblemBuilder {
   void read_queries() {
     q_.require_rank(query_layout().rank, query_layout().axes);
     q_.require_valid_device();
-    q_.require_product_dtype();
-    problem_.dtype = q_.dtype();
-    problem_.q = as_paged(q_, query_layout());
+    problem_.fp8_queries = q_.is_fp8();
+    if (!problem_.fp8_queries) q_.require_product_dtype();
+    problem_.dtype = out_dtype(q_.dtype());
+    if (!problem_.fp8_queries && q_.size(-1) > max_key_width()) {
+      refuse("q has head dimension ", q_.size(-1), "; expected a multiple of 8 from 8 to ",
+             kMaxHeadDim, ", or up to ", kMaxLatentKeyDim,
+             " more than v where v is a view of the first columns of k");
+    }
+    problem_.q = as_paged(q_, query_layout(), max_key_width());
     if (q_.size(-3) * q_.size(-2) > kMaxQueryRows) {
       refuse("q has ", q_.size(-3), " tokens of ", q_.size(-2), " heads; expected at most ",
              kMaxQueryRows, " tokens times heads");
@@ -115,15 +148,32 @@ class ProblemBuilder {
     problem_.queries.used = per_sequence({"seqused_q", args_.seqused_q});
   }
 
+  void require_key_dtype(const Argument& k) const {
+    if (!k.is_fp8()) {
+      if (q_.is_fp8()) {
+        refuse("q has dtype float8_e4m3, but k has ", dtype_text(k.dtype()),
+               "; expected FP8 queries only with FP8 keys and values");
+      }
+      k.require_dtype_of(q_);
+    } else if (q_.dtype() == DType::float32) {
+      refuse("q has dtype float32 with a float8_e4m3 k; expected bfloat16, float16 or float8_e4m3");
+    } else if (args_.v && args_.v.dtype != k.dtype()) {
+      refuse("k has dtype float8_e4m3, but v has ", dtype_text(args_.v.dtype),
+             "; expected both in FP8, or neither");
+    }
+  }
+
   void read_keys_and_values() {
     const Layout& layout = key_layout();
     const Argument k("k", args_.k);
     k.require_rank(layout.rank, layout.axes);
-    require_like_q(k);
+    problem_.fp8_cache = k.is_fp8();
+    require_key_dtype(k);
+    k.require_device_of(q_);
     if (k.size(-1) != problem_.q.width) {
       refuse("k has head dimension ", k.size(-1), "; expected ", problem_.q.width, ", as q has");
     }
-    problem_.k = as_paged(k, layout);
+    problem_.k = as_paged(k, layout, max_key_width());
     if (problem_.q.heads % problem_.k.heads != 0) {
       refuse("q has ", problem_.q.heads, " heads; expected a multiple of the ", problem_.k.heads,
              " heads of k");
@@ -133,8 +183,54 @@ class ProblemBuilder {
     const Argument v("v", args_.v);
     v.require_rank(layout.rank, layout.axes);
     v.require_shape_but_width(k, v.size(-1), "that of k, with any head dimension");
-    require_like_q(v);
+    v.require_dtype_of(problem_.fp8_cache ? k : q_);
+    v.require_device_of(q_);
     problem_.v = as_paged(v, layout);
+  }
+
+  void read_latent() {
+    if (keys_hold_values()) {
+      problem_.qv = cut_columns(problem_.q, problem_.v.width, problem_.dtype);
+      cut_columns(problem_.k, problem_.v.width, problem_.dtype);
+    }
+    const Argument qv("qv", args_.qv);
+    if (!qv) return;
+    if (problem_.fp8_cache) {
+      refuse("qv is given with a float8_e4m3 k; expected bfloat16 or float16 for latent attention");
+    }
+    if (problem_.k.width > kMaxLatentKeyDim) {
+      refuse("qv is given, and k has head dimension ", problem_.k.width, "; expected at most ",
+             kMaxLatentKeyDim, " for latent attention");
+    }
+    qv.require_shape_but_width(q_, problem_.v.width, "that of q, with the head dimension of v");
+    require_like_q(qv);
+    problem_.qv = as_paged(qv, query_layout());
+  }
+
+  void read_descales() {
+    const Argument k("k", args_.k);
+    problem_.q_descale = as_descale({"q_descale", args_.q_descale}, k, problem_.batch);
+    problem_.k_descale = as_descale({"k_descale", args_.k_descale}, k, problem_.batch);
+    problem_.v_descale = as_descale({"v_descale", args_.v_descale}, k, problem_.batch);
+  }
+
+  void read_tree() {
+    require_tree_keys(args_.tree_keys);
+    const Argument words("tree_mask", args_.tree_mask);
+    if (!words)
+      refuse("tree_keys is ", args_.tree_keys, " with no tree_mask; expected 0, or a tree_mask");
+    if (packed_queries()) {
+      words.require_shape({q_.size(0)}, "[tokens]");
+    } else {
+      words.require_shape({q_.size(0), q_.size(1)}, "[batch, tokens]");
+    }
+    words.require_dtype({DType::int64});
+    words.require_device_of(q_);
+    words.require_addressable();
+    problem_.tree = {.words = words.data<const uint64_t>(),
+                     .page_stride = packed_queries() ? 0 : words.stride(0),
+                     .token_stride = words.stride(-1),
+                     .keys = args_.tree_keys};
   }
 
   void read_key_extents() {
@@ -186,7 +282,12 @@ class ProblemBuilder {
   void read_out() {
     const Argument out("out", args_.out);
     out.require_shape_but_width(q_, problem_.v.width, "that of q, with the head dimension of v");
-    require_like_q(out);
+    if (problem_.fp8_queries) {
+      out.require_dtype({problem_.dtype});
+    } else {
+      out.require_dtype_of(q_);
+    }
+    out.require_device_of(q_);
     problem_.out = as_paged(out, query_layout());
     out.require_no_overlap();
   }
@@ -210,7 +311,8 @@ class ProblemBuilder {
   void read_scalars() {
     problem_.mask = make_mask(args_.window, args_.chunk);
     if (args_.causal) problem_.mask.right = 0;
-    problem_.scale = args_.scale.value_or(static_cast<float>(1 / std::sqrt(problem_.q.width)));
+    problem_.scale = args_.scale.value_or(
+        static_cast<float>(1 / std::sqrt(problem_.q.width + problem_.qv.width)));
     if (!std::isfinite(problem_.scale)) {
       refuse("scale is ", problem_.scale, "; expected a finite number");
     }
@@ -249,6 +351,13 @@ class ProblemBuilder {
 };
 
 }  // namespace
+
+void require_tree_keys(int64_t tree_keys) {
+  if (tree_keys < 0 || tree_keys > kMaxTreeKeys) {
+    refuse("tree_keys is ", tree_keys, "; expected 1 to ", kMaxTreeKeys,
+           ", or 0 for as many as a sequence has queries");
+  }
+}
 
 Mask make_mask(Window window, int64_t chunk) {
   Mask mask{.left = window_side("window.left", window.left),

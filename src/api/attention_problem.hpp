@@ -17,6 +17,11 @@ Problem make_problem(const AttentionArgs& args, Output output);
 
 gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr);
 
+/// The type of the result for queries of this type.
+constexpr DType out_dtype(DType q) { return q == DType::float8_e4m3 ? DType::bfloat16 : q; }
+
+void require_tree_keys(int64_t tree_keys);
+
 Mask make_mask(Window window, int64_t chunk);
 
 /// Checks a tensor that has a float for each row of `q`, which has been checked.

@@ -36,6 +36,17 @@ void* sinks_gradient_data(const Argument& gradient, const Argument& sinks) {
   return gradient.data<void>();
 }
 
+void require_backward_kernel(const Argument& tensor) {
+  if (tensor.is_fp8()) {
+    refuse(tensor.name(),
+           " has dtype float8_e4m3, which has no backward pass; expected bfloat16 or float16");
+  }
+  if (tensor.size(-1) > kMaxBackwardHeadDim) {
+    refuse(tensor.name(), " has head dimension ", tensor.size(-1),
+           ", which has no backward pass; expected at most ", kMaxBackwardHeadDim);
+  }
+}
+
 }  // namespace
 
 Problem make_differentiable_problem(const AttentionArgs& forward, Output output) {
@@ -47,12 +58,17 @@ Problem make_differentiable_problem(const AttentionArgs& forward, Output output)
     refuse("cache_batch_idx is given, which has no backward pass; expected a row of k for each ",
            "sequence");
   }
+  if (forward.qv) refuse("qv is given, which has no backward pass; expected none");
+  if (forward.tree_mask) refuse("tree_mask is given, which has no backward pass; expected none");
   AttentionArgs plain = forward;
   plain.max_seqlen_q = 0;
   plain.shared_prefix_len = 0;
   plain.batch_invariant = false;
   plain.plan = {};
-  return make_problem(plain, output);
+  const Problem problem = make_problem(plain, output);
+  require_backward_kernel({"k", forward.k});
+  require_backward_kernel({"v", forward.v});
+  return problem;
 }
 
 BackwardProblem make_backward_problem(const AttentionBackwardArgs& args) {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "api/attention_problem.hpp"
 #include "pagewarp/append.hpp"
 #include "pagewarp/attention.hpp"
 #include "pagewarp/attention_backward.hpp"
@@ -28,6 +29,7 @@ static_assert(DType{PAGEWARP_FLOAT16} == DType::float16);
 static_assert(DType{PAGEWARP_BFLOAT16} == DType::bfloat16);
 static_assert(DType{PAGEWARP_INT32} == DType::int32);
 static_assert(DType{PAGEWARP_INT64} == DType::int64);
+static_assert(DType{PAGEWARP_FLOAT8_E4M3} == DType::float8_e4m3);
 static_assert(PAGEWARP_PLAN_SIZE == kPlanSize && PAGEWARP_MAX_MERGE_PARTS == kMaxMergeParts);
 static_assert(Activation{PAGEWARP_ACTIVATION_NONE} == Activation::none);
 static_assert(Activation{PAGEWARP_ACTIVATION_SWIGLU} == Activation::swiglu);
@@ -87,8 +89,10 @@ Args completed(const Args* given, Args defaults, const char* name,
 }
 
 AttentionArgs from_c(const pagewarp_attention_args* given) {
-  const auto args = completed(given, pagewarp_attention_defaults(), "attention",
-                              {offsetof(pagewarp_attention_args, plan)});
+  const auto args =
+      completed(given, pagewarp_attention_defaults(), "attention",
+                {offsetof(pagewarp_attention_args, plan), offsetof(pagewarp_attention_args, qv)});
+  require_tree_keys(args.tree_keys);  // Before it is narrowed.
   return {.q = from_c(args.q),
           .k = from_c(args.k),
           .v = from_c(args.v),
@@ -112,7 +116,13 @@ AttentionArgs from_c(const pagewarp_attention_args* given) {
           .max_seqlen_q = args.max_seqlen_q,
           .shared_prefix_len = args.shared_prefix_len,
           .batch_invariant = args.batch_invariant != 0,
-          .plan = from_c(args.plan)};
+          .plan = from_c(args.plan),
+          .qv = from_c(args.qv),
+          .q_descale = from_c(args.q_descale),
+          .k_descale = from_c(args.k_descale),
+          .v_descale = from_c(args.v_descale),
+          .tree_mask = from_c(args.tree_mask),
+          .tree_keys = static_cast<int32_t>(args.tree_keys)};
 }
 
 AttentionBackwardArgs from_c(const pagewarp_attention_backward_args* given) {
@@ -141,7 +151,8 @@ PlanArgs from_c(const pagewarp_plan_args* given) {
 }
 
 AppendArgs from_c(const pagewarp_append_args* given) {
-  const auto args = completed(given, pagewarp_append_defaults(), "append");
+  const auto args = completed(given, pagewarp_append_defaults(), "append",
+                              {offsetof(pagewarp_append_args, k_descale)});
   return {.k = from_c(args.k),
           .v = from_c(args.v),
           .k_cache = from_c(args.k_cache),
@@ -155,7 +166,9 @@ AppendArgs from_c(const pagewarp_append_args* given) {
           .rotary_sin = from_c(args.rotary_sin),
           .rotary_positions = from_c(args.rotary_positions),
           .rotary_interleaved = args.rotary_interleaved != 0,
-          .validate = args.validate != 0};
+          .validate = args.validate != 0,
+          .k_descale = from_c(args.k_descale),
+          .v_descale = from_c(args.v_descale)};
 }
 
 GroupedMmArgs from_c(const pagewarp_grouped_mm_args* given) {

@@ -8,8 +8,8 @@
 namespace pagewarp::gpu {
 namespace {
 
-static_assert(bwd::kShapes.back().head_dim == kMaxHeadDim &&
-              bwd::kShapes.back().value_dim == kMaxHeadDim);
+static_assert(bwd::kShapes.back().head_dim == kMaxBackwardHeadDim &&
+              bwd::kShapes.back().value_dim == kMaxBackwardHeadDim);
 
 BackwardTiling choose_tiling(const BackwardProblem& problem, const bwd::Shape& shape,
                              const Hardware& hardware, int margin) {
@@ -45,7 +45,7 @@ void backward(const BackwardProblem& problem, const Launch& launch) {
   const int index = narrowest_shape(bwd::kShapes, problem);
   const bwd::Shape& shape = bwd::kShapes.at(index);
   bwd::Call call{.problem = problem,
-                 .logits = LogitMap::of(problem),
+                 .logits = LogitMap::of(problem.scale, problem.softcap),
                  .shape = index,
                  .tiling = choose_tiling(problem, shape, hardware, launch.sm_margin),
                  .scratch = {}};

@@ -35,7 +35,7 @@ struct KeyBlock {
   }
 
   QueryRow locate(const Problem& problem, int row) const {
-    return {{sequence.q_page, sequence.queries.offset + problem.group.quotient(row)},
+    return {{sequence.q_page(problem), sequence.queries.offset + problem.group.quotient(row)},
             kv_head * problem.group.value() + problem.group.remainder(row)};
   }
 
@@ -44,16 +44,16 @@ struct KeyBlock {
 
 /// A thread's float32 tiles, with any contents.
 struct alignas(64) BackwardStorage {
-  static constexpr size_t kMaxStride = padded_stride(kMaxHeadDim);
+  static constexpr size_t kMaxStride = padded_stride(kMaxBackwardHeadDim);
   static constexpr size_t kKeyStride = padded_stride(kBackwardKeys);
 
-  std::array<float, kMaxHeadDim * kKeyStride> key_columns;    ///< [dim][key]
-  std::array<float, kMaxHeadDim * kKeyStride> value_columns;  ///< [dim][key]
-  std::array<float, kBackwardKeys * kMaxStride> keys;         ///< [key][dim]
-  std::array<float, kBackwardKeys * kMaxStride> grad_k;       ///< [key][dim]
-  std::array<float, kBackwardKeys * kMaxStride> grad_v;       ///< [key][dim]
-  std::array<float, kBackwardRows * kMaxStride> queries;      ///< [row][dim]
-  std::array<float, kBackwardRows * kMaxStride> grad_out;     ///< [row][dim]
+  std::array<float, kMaxBackwardHeadDim * kKeyStride> key_columns;    ///< [dim][key]
+  std::array<float, kMaxBackwardHeadDim * kKeyStride> value_columns;  ///< [dim][key]
+  std::array<float, kBackwardKeys * kMaxStride> keys;                 ///< [key][dim]
+  std::array<float, kBackwardKeys * kMaxStride> grad_k;               ///< [key][dim]
+  std::array<float, kBackwardKeys * kMaxStride> grad_v;               ///< [key][dim]
+  std::array<float, kBackwardRows * kMaxStride> queries;              ///< [row][dim]
+  std::array<float, kBackwardRows * kMaxStride> grad_out;             ///< [row][dim]
   std::array<float, kBackwardRows * kKeyStride> weights;      ///< [row][key], logits at first
   std::array<float, kBackwardRows * kKeyStride> grad_logits;  ///< [row][key]
 };

@@ -59,7 +59,7 @@ class BackwardRows {
     for (int entry = 0; sink != kMinusInfinity && entry < problem_.batch; ++entry) {
       const Sequence sequence = read_sequence(problem_, entry);
       for (int token = 0; token < sequence.queries.length; ++token) {
-        const Slot slot{sequence.q_page, sequence.queries.offset + token};
+        const Slot slot{sequence.q_page(problem_), sequence.queries.offset + token};
         sum -= std::exp(double{sink} - problem_.lse.at(slot, head)) * delta({slot, head});
       }
     }
@@ -72,8 +72,8 @@ class BackwardRows {
   template <class Machine>
   float out_dot(QueryRow row) const {
     const int width = problem_.v.width;
-    std::array<float, kMaxHeadDim + Machine::kLanes> out;
-    std::array<float, kMaxHeadDim> grad_out;
+    std::array<float, kMaxBackwardHeadDim + Machine::kLanes> out;
+    std::array<float, kMaxBackwardHeadDim> grad_out;
     read_row(out.data(), problem_.out.row(row.slot, row.head), problem_.dtype, width);
     std::fill_n(&out[width], Machine::kLanes, 0.F);
     read_row(grad_out.data(), problem_.grad_out.row(row.slot, row.head), problem_.dtype, width);

@@ -1,4 +1,4 @@
-// Rows of 16-bit floats to and from float32. The conversions are branch-free, so loops vectorise.
+// Rows of narrow floats to and from float32. The conversions are branch-free, so loops vectorise.
 #pragma once
 
 #include <algorithm>
@@ -63,10 +63,42 @@ struct Float16 {
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 };
 
+/// e4m3, which has no infinity: what is too large saturates.
+struct Float8 {
+  static float widen(uint8_t bits) {
+    const uint32_t magnitude = bits & (kSign - 1);
+    uint32_t wide = (magnitude << kDroppedBits) + kRebias;
+    if (magnitude == kNan) wide |= kFloatInfinity;
+    const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-9F;
+    if (magnitude < kLeastNormal) wide = std::bit_cast<uint32_t>(subnormal);
+    return std::bit_cast<float>(wide | (bits & kSign) << 24);
+  }
+
+  static uint8_t narrow(float x) {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    const uint32_t magnitude = bits & kFloatMagnitude;
+    uint32_t code = std::min(shift_rounding(magnitude - kRebias, kDroppedBits), kLargest);
+    // Floats just above 2^14 are as far apart as e4m3's subnormals, so the addition rounds.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) -
+                               std::bit_cast<uint32_t>(0x1p14F);
+    if (magnitude < (kLeastNormal << kDroppedBits) + kRebias) code = subnormal;
+    // A GPU drops the sign of a NaN too.
+    return static_cast<uint8_t>(magnitude > kFloatInfinity ? kNan : code | (bits >> 24 & kSign));
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x80;
+  static constexpr uint32_t kLeastNormal = 0x08;
+  static constexpr uint32_t kLargest = 0x7e;
+  static constexpr uint32_t kNan = 0x7f;
+  static constexpr int kDroppedBits = 23 - 3;
+  static constexpr uint32_t kRebias = (127 - 7) << 23;
+};
+
 namespace detail {
 
-template <class Format>
-void widen_row(float* target, const uint16_t* source, int count) {
+template <class Format, class Bits>
+void widen_row(float* target, const Bits* source, int count) {
 #pragma omp simd
   for (int i = 0; i < count; ++i) target[i] = Format::widen(source[i]);
 }
@@ -84,6 +116,8 @@ inline void read_row(float* target, const void* source, DType dtype, int count) 
     detail::widen_row<BFloat16>(target, static_cast<const uint16_t*>(source), count);
   } else if (dtype == DType::float16) {
     detail::widen_row<Float16>(target, static_cast<const uint16_t*>(source), count);
+  } else if (dtype == DType::float8_e4m3) {
+    detail::widen_row<Float8>(target, static_cast<const uint8_t*>(source), count);
   } else {
     std::memcpy(target, source, count * sizeof(float));
   }

@@ -21,6 +21,10 @@ struct HostMemory {
     write_row(target, strip.at, dtype, kStripColumns);
   }
 
+  static void write_fp8(char* target, const Strip& strip) {
+    for (const float x : strip.at) *target++ = static_cast<char>(Float8::narrow(x));
+  }
+
   static void copy(char* target, const char* source, DType dtype) {
     std::memmove(target, source, column_offset(kStripColumns, dtype));
   }

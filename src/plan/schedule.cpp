@@ -101,7 +101,10 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams) 
 Problem with_usable_prefix(const Problem& problem, int block_keys) {
   // Each of these makes the prefix's keys, or a row's bits, depend on the sequence.
   const bool same_for_all = problem.mask.left == Mask::kUnbounded && !problem.mask.chunked &&
-                            problem.keys.left_pad == nullptr && !problem.batch_invariant;
+                            problem.keys.left_pad == nullptr && !problem.batch_invariant &&
+                            problem.q_descale.entry_stride == 0 &&
+                            problem.k_descale.entry_stride == 0 &&
+                            problem.v_descale.entry_stride == 0;
   const int64_t tokens = query_tokens(problem);
   const int64_t states = tokens * problem.q.heads;
   const bool fits =
@@ -120,6 +123,7 @@ Problem prefix_pass(const Problem& problem) {
   pass.prefix.is_this_pass = true;
   pass.q_page_size = Divisor(problem.q.page_size);
   pass.mask = {};
+  pass.tree = {};
   pass.start_hints = nullptr;
   return pass;
 }

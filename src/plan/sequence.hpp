@@ -7,7 +7,7 @@
 namespace pagewarp {
 
 struct Sequence {
-  int q_page;  ///< Index on the first axis of q, out and lse.
+  int entry;  ///< In the batch. 0 for padding and for the shared prefix.
   Extent queries;
   int cache_row;  ///< The `sequence` to look up in the page table.
   int key_offset;
@@ -15,16 +15,32 @@ struct Sequence {
 
   friend bool operator==(const Sequence&, const Sequence&) = default;
 
+  /// The index on the first axis of q, out and lse.
+  PAGEWARP_HOST_DEVICE int q_page(const Problem& problem) const {
+    return problem.queries.packing == Packing::packed ? 0 : entry;
+  }
+
   /// Those of one KV head that hold queries.
   PAGEWARP_HOST_DEVICE int used_rows(const Problem& problem) const {
     return queries.length * problem.group.value();
   }
 
+  /// The keys that no tree mask can hide.
+  PAGEWARP_HOST_DEVICE int keys_before_tree(const Problem& problem) const {
+    return problem.tree.words == nullptr ? keys
+                                         : greater(problem.tree.first_key(queries.length, keys), 0);
+  }
+
+  /// Whether all its queries see the whole of the promised prefix.
+  PAGEWARP_HOST_DEVICE bool holds_prefix(const Problem& problem) const {
+    return queries.length > 0 &&
+           lesser(keys - queries.length, keys_before_tree(problem)) >= problem.prefix.promised;
+  }
+
   /// Whether the prefix's pass has done this sequence's first keys. Queries within the prefix, and
   /// the empty rows of a padded batch, do without it.
   PAGEWARP_HOST_DEVICE bool follows_prefix(const Problem& problem) const {
-    return problem.prefix.keys > 0 && !problem.prefix.is_this_pass && queries.length > 0 &&
-           keys - queries.length >= problem.prefix.promised;
+    return problem.prefix.keys > 0 && !problem.prefix.is_this_pass && holds_prefix(problem);
   }
 
   /// The keys that this pass needs. No other key, nor its table entry, is ever read.
@@ -57,7 +73,7 @@ PAGEWARP_HOST_DEVICE Sequence read_entry(const Problem& problem, int index) {
   if (problem.cache_batch_idx != nullptr) cache_row = problem.cache_batch_idx[index];
   const Extent keys = problem.keys[index];
   const bool cached = Range{0, problem.cache_rows}.contains(cache_row);
-  return {.q_page = problem.queries.packing == Packing::packed ? 0 : index,
+  return {.entry = index,
           .queries = problem.queries[index],
           .cache_row = cached ? cache_row : 0,
           .key_offset = keys.offset,
@@ -70,7 +86,7 @@ PAGEWARP_HOST_DEVICE Sequence read_prefix(const Problem& problem) {
   Sequence prefix{};
   for (int index = 0; index < problem.batch; ++index) {
     const Sequence entry = read_entry(problem, index);
-    if (entry.queries.length > 0 && entry.keys - entry.queries.length >= problem.prefix.promised) {
+    if (entry.holds_prefix(problem)) {
       prefix.queries = {0, tokens, tokens};
       prefix.cache_row = entry.cache_row;
       prefix.keys = problem.prefix.keys;

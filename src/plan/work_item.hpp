@@ -50,17 +50,23 @@ struct WorkItem {
 
   PAGEWARP_HOST_DEVICE QueryRow locate(const Problem& problem, int row) const {
     const int token = problem.group.quotient(first_row + row);
-    return {{sequence.q_page, sequence.queries.offset + token},
+    return {{sequence.q_page(problem), sequence.queries.offset + token},
             first_row + row + (kv_head - token) * problem.group.value()};
   }
 
   PAGEWARP_HOST_DEVICE const char* query(const Problem& problem, int row) const {
+    return query_in(problem.q, problem, row);
+  }
+
+  /// `tensor` is `q` or `qv`.
+  PAGEWARP_HOST_DEVICE const char* query_in(const PagedTensor& tensor, const Problem& problem,
+                                            int row) const {
     QueryRow place = locate(problem, row);
     if (problem.prefix.is_this_pass) {
       place.slot = {problem.q_page_size.quotient(place.slot.token),
                     problem.q_page_size.remainder(place.slot.token)};
     }
-    return problem.q.row(place.slot, place.head);
+    return tensor.row(place.slot, place.head);
   }
 
   /// The keys that a row of the tile sees, in all its blocks and not only in this item's.
@@ -75,7 +81,7 @@ struct WorkItem {
 
 /// The states of the prefix's pass come first in the array, by KV head and then by row.
 PAGEWARP_HOST_DEVICE int prefix_state(const Problem& problem, const WorkItem& item) {
-  const int page = item.kv_head * problem.q.pages + item.sequence.q_page;
+  const int page = item.kv_head * problem.q.pages + item.sequence.q_page(problem);
   const int token = page * problem.q.page_size + item.sequence.queries.offset;
   return token * problem.group.value() + item.first_row;
 }
@@ -93,8 +99,9 @@ PAGEWARP_HOST_DEVICE WorkItem make_work_item(const Problem& problem, const Sched
     const Range bottom = item.visible(problem, rows - 1);
     item.blocks =
         schedule.blocks_of({follows_prefix ? problem.prefix.keys : top.begin, bottom.end});
-    item.unmasked_blocks = {schedule.block_keys.quotient_up(bottom.begin),
-                            schedule.block_keys.quotient(top.end)};
+    item.unmasked_blocks = {
+        schedule.block_keys.quotient_up(bottom.begin),
+        schedule.block_keys.quotient(lesser(top.end, sequence.keys_before_tree(problem)))};
   }
   item.first_row += member * tiling.rows;
   if (follows_prefix) item.prior_state = prefix_state(problem, item);

@@ -67,11 +67,13 @@ TEST(CpuBackward, MatchesTheReferenceOnRandomCalls) {
 }
 
 TEST(CpuBackward, TakesEveryHeadDimension) {
-  for (int dim = 8; dim <= kMaxHeadDim; dim += 8) {
+  for (int dim = 8; dim <= kMaxBackwardHeadDim; dim += 8) {
     SCOPED_TRACE(dim);
-    expect_reference({.requests = {{7, 11}}, .dim = dim, .value_dim = kMaxHeadDim + 8 - dim});
+    expect_reference(
+        {.requests = {{7, 11}}, .dim = dim, .value_dim = kMaxBackwardHeadDim + 8 - dim});
   }
-  expect_reference({.requests = {{97, 129}}, .dim = kMaxHeadDim, .value_dim = kMaxHeadDim});
+  expect_reference(
+      {.requests = {{97, 129}}, .dim = kMaxBackwardHeadDim, .value_dim = kMaxBackwardHeadDim});
 }
 
 TEST(CpuBackward, TakesAGroupWiderThanATile) {

@@ -108,8 +108,8 @@ TEST_F(Refusal, Shapes) {
   expect_refused([](auto& a) { a.q.shape[1] = -1; }, "q has shape [2, -1, 4, 16]", "no negative");
   expect_refused([](auto& a) { a.q.shape[3] = 12; }, "q has head dimension 12", "a multiple of 8");
   expect_refused([](auto& a) { a.q.shape[3] = 0; }, "q has head dimension 0", "a multiple of 8");
-  expect_refused([](auto& a) { a.v.shape[3] = 264; }, "v has head dimension 264",
-                 "a multiple of 8 from 8 to 256");
+  expect_refused([](auto& a) { a.v.shape[3] = 520; }, "v has head dimension 520",
+                 "a multiple of 8 from 8 to 512");
   expect_refused([](auto& a) { a.k.shape[3] = 8; }, "k has head dimension 8", "16, as q has");
   expect_refused([](auto& a) { a.q.shape[2] = 3; }, "q has 3 heads", "a multiple of the 2 heads");
   expect_refused([](auto& a) { a.k.shape[2] = 0; }, "k has 0 heads", "1 to");

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import torch
 
 import pagewarp
-from memory import GUARD, Guarded, int32, randn, same_bits
+from memory import FP8, GUARD, Guarded, bits_of, int32, randn, same_bits
 from pagewarp import _ops
 from reference import Expected, as_rows, expect
 
 # The (key, value) widths that have a GPU kernel. Every other pair is padded up to one of them.
 KERNEL_WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+DESCALES = "q_descale", "k_descale", "v_descale"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Case:
     batch_invariant: bool = False
     seed: int = 0
 
+    fp8: str | None = None  # "cache", or "all" for the queries too
+    descales: str | None = None  # one for each "tensor", each of its "heads", or its "entries" too
+    # V is the first columns of K, whose whole width is `widths[0]`. The call is "native", or has a
+    # `qv` and is made of "slices" of the same rows or of "separate" tensors.
+    latent: str | None = None
+    tree: bool = False
+    tree_keys: int = 0
+
     def first_live_key(self, queries, keys):
         """The keys before this one are outside every query's window or chunk."""
         position = keys - queries
@@ -67,10 +76,37 @@ class Case:
             (keys, self.heads[1], self.widths[0]),
             (keys, self.heads[1], self.widths[1]),
         )
-        return [
+        q, k, v = (
             randn(*shape, device=device, dtype=dtype, seed=4 * self.seed + n)
             for n, shape in enumerate(shapes)
-        ]
+        )
+        if self.descales:  # Which are about a quarter.
+            q, k, v = 4 * q, 4 * k, 4 * v
+        if self.fp8:
+            q, k, v = q.to(FP8) if self.fp8 == "all" else q, k.to(FP8), v.to(FP8)
+        return [q, k, k[..., : self.widths[1]] if self.latent else v]
+
+    def draw_descales(self, device):
+        """Those of q, k and v, in three of the forms that a descale may take."""
+        batch, heads = len(self.lengths), self.heads[1]
+        generator = torch.Generator().manual_seed(self.seed)
+        draws = (0.15 + 0.2 * torch.rand(3, heads, batch, generator=generator)).to(device)
+        if self.descales == "tensor":
+            q, k, v = draws[:, 0, 0]
+            return q, k[None], v.expand(batch, heads)
+        if self.descales == "heads":
+            return draws[:, None, :, 0].expand(3, batch, heads).unbind()
+        return draws[0].T, draws[1].T.contiguous(), draws[2].T
+
+    def draw_words(self, device):
+        """Each sequence's tree mask, which its batch has no part in. Its second word is 0."""
+        words = []
+        for queries, keys in self.lengths:
+            generator = torch.Generator().manual_seed(queries + keys)
+            halves = torch.randint(2**32, (queries, 2), generator=generator).to(torch.int32)
+            halves[1:2] = 0
+            words.append(halves.view(torch.int64)[:, 0].to(device))
+        return words
 
 
 class Call:
@@ -95,6 +131,20 @@ class Call:
         self.arguments = self.options | {name: getattr(case, name) for name in names}
         self._place_queries()
         self._place_keys()
+        if case.descales:
+            self.arguments |= zip(DESCALES, case.draw_descales(device), strict=True)
+        if case.tree:
+            self.pass_tree(case.draw_words(device))
+        if case.latent in ("slices", "separate"):
+            self._split_latent()
+
+    def pass_tree(self, words):
+        """`words` has a tensor for each sequence."""
+        self.words, shape = words, self.arguments["q"].shape[:-2]
+        step = 2 if self.case.strides == "gaps" else 1
+        mask = torch.zeros(math.prod(shape) * step, dtype=torch.int64, device=self.device)[::step]
+        mask[self.query_rows] = torch.cat(words)
+        self.arguments |= {"tree_mask": mask.view(shape), "tree_keys": self.case.tree_keys}
 
     def run(self, **changes):
         return pagewarp.attention(**self.arguments | changes)
@@ -111,10 +161,14 @@ class Call:
 
     def expected(self):
         """For every row of `q`, in use or not."""
-        q, k, v = self.values
+        q, k, v = (x.double() if self.case.fp8 else x for x in self.values)
         sequences = q.split(self.query_counts), k.split(self.key_counts), v.split(self.key_counts)
-        parts = [expect(*entry, **self.options) for entry in zip(*sequences, strict=True)]
-        unused = expect(q.new_zeros(1, *q.shape[1:]), k[:0], v[:0], **self.options)
+        options = self.options | {"dtype": self.dtype, "fp8_sums": self._has_fp8_sums()}
+        parts = []
+        for entry, tensors in enumerate(zip(*sequences, strict=True)):
+            tree = (self.words[entry], self.case.tree_keys) if self.case.tree else None
+            parts.append(expect(*self._descaled(tensors, entry), **options, tree=tree))
+        unused = expect(q.new_zeros(1, *q.shape[1:]), k[:0], v[:0], **options)
 
         source = torch.full((math.prod(self.arguments["q"].shape[:-2]),), len(q), device=q.device)
         source[self.query_rows] = torch.arange(len(q), device=q.device)
@@ -126,14 +180,42 @@ class Call:
         guarded = self.blank_out()
         out, lse = self.run(out=guarded.tensor, return_lse=True)
         assert out is guarded.tensor
-        self.expected().check(*as_rows(out, lse))
+        self.check_results(out, lse)
         guarded.assert_intact()
         assert same_bits(self.run(), out), "a second call, without the LSE, gave other bits"
         return out, lse
 
-    def blank(self, *shape):
+    def check_results(self, out, lse):
+        expected, (out, lse) = self.expected(), as_rows(out, lse)
+        if self.case.fp8:
+            expected.check_relative(out)
+        if self._has_fp8_sums():
+            expected.check_lse(lse)
+        else:
+            expected.check(out, lse)
+
+    def blank(self, *shape, dtype=None):
         style = "compact" if self.case.strides == "halves" else self.case.strides
-        return Guarded(shape, self.device, self.dtype, style, self.case.guard)
+        return Guarded(shape, self.device, dtype or self.dtype, style, self.case.guard)
+
+    def _has_fp8_sums(self):
+        return self.case.fp8 == "all" and self.values[0].is_cuda
+
+    def _descaled(self, tensors, entry):
+        batch, heads = len(self.key_counts), self.case.heads[1]
+        for name, tensor in zip(DESCALES, tensors, strict=True):
+            if (descale := self.arguments.get(name)) is not None:
+                factors = descale.expand(batch, heads)[entry]
+                tensor = tensor * factors.repeat_interleave(tensor.shape[1] // heads)[:, None]
+            yield tensor
+
+    def _split_latent(self):
+        arguments, width = self.arguments, self.case.widths[1]
+        q, k = arguments["q"], arguments["k"]
+        arguments |= {"qv": q[..., :width], "q": q[..., width:], "k": k[..., width:]}
+        if self.case.latent == "separate":
+            for name in "q", "qv", "k", "v":
+                arguments[name] = self.blank(*arguments[name].shape).tensor.copy_(arguments[name])
 
     def _pass_vector(self, name, values):
         self.arguments[name] = int32(values, self.device)
@@ -153,18 +235,19 @@ class Call:
         case, counts, values = self.case, self.query_counts, self.values[0]
         if case.queries == "packed":
             starts, total = self._pack("cu_seqlens_q", counts)
-            q, has_unused = self.blank(total, *values.shape[1:]).tensor, case.spare > 0
+            q = self.blank(total, *values.shape[1:], dtype=values.dtype).tensor
+            has_unused = case.spare > 0
         else:
             capacity = max(counts) + case.spare
             starts = [entry * capacity for entry in range(len(counts))]
-            q = self.blank(len(counts), capacity, *values.shape[1:]).tensor
+            q = self.blank(len(counts), capacity, *values.shape[1:], dtype=values.dtype).tensor
             has_unused = min(counts) < capacity
         if has_unused:
             self._pass_vector("seqused_q", counts)
 
         rows = self._indices((s, s + n) for s, n in zip(starts, counts, strict=True))
         self.query_rows = rows = rows.to(self.device)
-        q[(rows,) if q.dim() == 3 else _divide(rows, q.shape[1])] = values
+        bits_of(q)[(rows,) if q.dim() == 3 else _divide(rows, q.shape[1])] = bits_of(values)
         self.arguments["q"] = q
 
     def _place_keys(self):
@@ -221,15 +304,18 @@ class Call:
         return (pages, size), ids[entry_of_slot] * size + slots % size
 
     def _store_keys(self, shape, source, slots):
-        heads, widths = self.case.heads[1], self.case.widths
-        if self.case.strides == "halves":
-            tensors = self.blank(*shape, heads, sum(widths)).tensor.split(widths, -1)
+        heads, widths, dtype = self.case.heads[1], self.case.widths, self.values[1].dtype
+        if self.case.latent:
+            k = self.blank(*shape, heads, widths[0]).tensor
+            tensors = k, k[..., : widths[1]]
+        elif self.case.strides == "halves":
+            tensors = self.blank(*shape, heads, sum(widths), dtype=dtype).tensor.split(widths, -1)
         else:
-            tensors = [self.blank(*shape, heads, width).tensor for width in widths]
+            tensors = [self.blank(*shape, heads, width, dtype=dtype).tensor for width in widths]
         self.live_keys, self.key_slots = source, slots
         place = (slots,) if len(shape) == 1 else _divide(slots, shape[1])
         for name, tensor, values in zip("kv", tensors, self.values[1:], strict=True):
-            tensor[place] = values[source]
+            bits_of(tensor)[place] = bits_of(values)[source]
             self.arguments[name] = tensor
 
 

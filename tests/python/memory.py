@@ -5,6 +5,7 @@ import math
 import torch
 
 GUARD = 4096  # elements
+FP8 = torch.float8_e4m3fn
 
 
 def randn(*shape, device, dtype=torch.bfloat16, seed=0):
@@ -28,12 +29,16 @@ def int32(values, device):
     return torch.as_tensor(values, dtype=torch.int32).to(device)
 
 
+def bits_of(tensor):
+    """An integer view, which PyTorch can index and compare as it cannot every FP8 tensor."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
 def same_bits(a, b):
-    bits = {2: torch.int16, 4: torch.int32}[a.element_size()]
-    return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))
+    return a.dtype == b.dtype and torch.equal(bits_of(a), bits_of(b))
 
 
-def strides_for(shape, style):
+def strides_for(shape, style, gap=8):
     """Strides of a [..., tokens, heads, width] tensor.
 
     compact      row-major
@@ -47,7 +52,7 @@ def strides_for(shape, style):
         inner_first[:2] = inner_first[1::-1]
     strides, span = [1] * rank, shape[-1]
     for axis in inner_first:
-        strides[axis] = span + (8 if style == "gaps" else 0)
+        strides[axis] = span + (gap if style == "gaps" else 0)
         span = strides[axis] * max(shape[axis], 1)
         if style == "odd_units" and shape[axis] == 1:
             strides[axis] = 3
@@ -60,7 +65,7 @@ class Guarded:
     def __init__(
         self, shape, device, dtype=torch.bfloat16, style="compact", guard=GUARD, strides=None
     ):
-        strides = strides or strides_for(shape, style)
+        strides = strides or strides_for(shape, style, 16 if dtype == FP8 else 8)
         span = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
         self._buffer = torch.full((span + 2 * guard,), math.nan, dtype=dtype, device=device)
         self.tensor = self._buffer.as_strided(shape, strides, guard)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 
-def visible(queries, keys, device, *, causal=False, window=(-1, -1), chunk=0):
-    """[queries, keys]: which keys each query sees."""
+def visible(queries, keys, device, *, causal=False, window=(-1, -1), chunk=0, tree=None):
+    """[queries, keys]: which keys each query sees. `tree` is its words and `tree_keys`."""
     position = torch.arange(queries, device=device)[:, None] + keys - queries
     key = torch.arange(keys, device=device)
     left, right = window[0], 0 if causal else window[1]
@@ -19,19 +19,28 @@ def visible(queries, keys, device, *, causal=False, window=(-1, -1), chunk=0):
     if chunk > 0:
         start = position - position % chunk
         seen &= (key >= start) & (key - start < chunk)
+    if tree is not None:
+        words, tree_keys = tree
+        bit = key - (keys - (tree_keys or min(queries, 64)))
+        seen &= (bit < 0) | (words[:, None] >> bit.clamp(min=0) & 1 == 1)
     return seen
 
 
 def _product(a, b):
-    """A matrix product summed in at least float32, as PyTorch's is, but as quick in every type."""
+    """A matrix product summed in at least float32, as PyTorch's is, but as quick in every type.
+
+    Each matrix of `b` serves a group of consecutive ones of `a`.
+    """
     wide = torch.promote_types(a.dtype, torch.float32)
-    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+    grouped = a.reshape(len(b), len(a) // len(b) * a.shape[1], a.shape[2])
+    return (grouped.to(wide) @ b.to(wide)).to(a.dtype).view(*a.shape[:2], b.shape[2])
 
 
 def attend_plainly(q, k, v, seen, scale, softcap, sinks):
     """Textbook attention in the type of `q`. Returns the output and the masked logits."""
     heads, group = q.shape[1], q.shape[1] // k.shape[1]
-    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    if k.requires_grad or v.requires_grad:  # The textbook's gradients are rounded head by head.
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     logits = _product(q.transpose(0, 1), k.permute(1, 2, 0)) * scale
     if softcap > 0:
         logits = softcap * torch.tanh(logits / softcap)
@@ -77,13 +86,23 @@ class Expected:
         )
 
         if lse is not None:
-            assert lse.shape == self.lse.shape
-            assert lse.dtype == torch.float32
-            wrong_lse = ~((lse == self.lse) | ((lse - self.lse).abs() <= self.lse_tolerance))
-            assert not wrong_lse.any(), (
-                f"{_locate(wrong_lse)} of lse: {lse[wrong_lse][:4].tolist()}, expected "
-                f"{self.lse[wrong_lse][:4].tolist()}"
-            )
+            self.check_lse(lse)
+
+    def check_lse(self, lse):
+        assert lse.shape == self.lse.shape
+        assert lse.dtype == torch.float32
+        wrong_lse = ~((lse == self.lse) | ((lse - self.lse).abs() <= self.lse_tolerance))
+        assert not wrong_lse.any(), (
+            f"{_locate(wrong_lse)} of lse: {lse[wrong_lse][:4].tolist()}, expected "
+            f"{self.lse[wrong_lse][:4].tolist()}"
+        )
+
+    def check_relative(self, out):
+        """The promise for FP8: each token's error is under a hundredth of its norm."""
+        assert (out.shape, out.dtype) == (self.out.shape, self.plain.dtype)
+        error, norm = (x.flatten(1).norm(dim=1) for x in (out.double() - self.out, self.out))
+        wrong = ~(error <= 0.01 * norm)
+        assert not wrong.any(), f"{_locate(wrong)} of out: errors {(error / norm)[wrong][:4]}"
 
 
 def _locate(wrong):
@@ -91,11 +110,15 @@ def _locate(wrong):
     return f"{len(places)} of {wrong.numel()} (row, head) wrong, {places[:4]} to {places[-1]}"
 
 
-def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, **mask):
-    """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width]."""
+def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums=False, **mask):
+    """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width].
+
+    Dequantised ones are float64, and `dtype` is then that of the result. `fp8_sums` says that FP8
+    tensor cores multiply them.
+    """
     seen = visible(len(q), len(k), q.device, **mask)
     options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
-    plain, _ = attend_plainly(q, k, v, *options)
+    plain, _ = attend_plainly(*(x.to(dtype or x.dtype) for x in (q, k, v)), *options)
     out, logits = attend_plainly(q.double(), k.double(), v.double(), *options)
     lse = logits.logsumexp(-1).T
 
@@ -105,6 +128,10 @@ def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, **mask):
     logits[..., -1] = 0
     size = 1 + logits.nan_to_num_(neginf=0).abs_().amax(-1).T
     tolerance = precision * size + 2**-20 * lse.nan_to_num(neginf=0).abs()
+    if fp8_sums and len(k):
+        # They keep about 14 bits of every term, counted from the largest one or from the sum.
+        terms = _product(q.abs().transpose(0, 1), k.abs().permute(1, 2, 0))
+        tolerance += 2**-11 * abs(options[1]) * terms.amax(-1).T
     return Expected(out, lse, plain, ~seen.any(-1), tolerance)
 
 

@@ -216,10 +216,10 @@ def least_call(function):
 
 
 @pytest.mark.parametrize("function", ATTENTIONS)
-def test_what_is_not_implemented_is_refused(function):
-    for name in "qv", "q_descale", "k_descale", "v_descale":
-        with pytest.raises(NotImplementedError, match=rf"^{name} "):
-            function(*least_call(function), **{name: torch.ones(1)})
+def test_descales_are_dropped_without_fp8(function):
+    out = function(*least_call(function))
+    for name in "q_descale", "k_descale", "v_descale":
+        assert same_bits(function(*least_call(function), **{name: torch.full((1, 2), 3.0)}), out)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class Loader {
   PAGEWARP_DEVICE void load_queries(const Sequence& sequence, int query, int head) {
     const int first = sequence.queries.offset + query;
     const int count = sequence.queries.length - query;
-    const TileOrigin origin{.sequence = sequence.q_page,
+    const TileOrigin origin{.sequence = sequence.q_page(params_.problem),
                             .token = first,
                             .head = head,
                             .column = 0,

@@ -74,7 +74,7 @@ class Adder {
     const BackwardProblem& problem = params_.problem;
     const Extent& queries = item.sequence.queries;
     const int64_t row =
-        Scratch::row(problem.q, {item.sequence.q_page, queries.offset + query}, head);
+        Scratch::row(problem.q, {item.sequence.q_page(problem), queries.offset + query}, head);
     const uint32_t bytes = lesser(queries.length - query, Config::kQueries) * kSlab * sizeof(float);
 
     const Progress progress(params_.scratch.tile_adds + row);

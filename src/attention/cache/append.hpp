@@ -76,7 +76,8 @@ PAGEWARP_HOST_DEVICE int64_t position_of(const AppendProblem& problem, Operand o
 struct Placement {
   Slot from;
   Slot to;       ///< On `kNoPage` if the token is skipped.
-  int position;  ///< -1 if the token is copied as it is.
+  int position;  ///< -1 if the token is not rotated.
+  int entry;
 };
 
 /// A key without a slot or a position is skipped, and so is its value. A query is always written,
@@ -86,10 +87,11 @@ PAGEWARP_HOST_DEVICE Placement placement_of(const AppendProblem& problem, Operan
   const Transfer& transfer = problem.transfer(operand);
   const NewToken token = find_token(problem, transfer, number);
   const bool is_query = operand == Operand::queries;
-  const Placement unplaced{token.slot, is_query ? token.slot : Slot{kNoPage, 0}, -1};
+  const Placement unplaced{token.slot, is_query ? token.slot : Slot{kNoPage, 0}, -1, token.entry};
   if (token.entry < 0) return unplaced;
 
-  Placement placement{token.slot, is_query ? token.slot : cache_slot_of(problem, token), -1};
+  Placement placement{token.slot, is_query ? token.slot : cache_slot_of(problem, token), -1,
+                      token.entry};
   if (!transfer.target.holds(placement.to.page)) return unplaced;
   if (problem.rotary.pairs > 0) {
     const int64_t position = position_of(problem, operand, token);
@@ -103,17 +105,31 @@ template <class Memory>
 PAGEWARP_HOST_DEVICE void move_strip(const AppendProblem& problem, const Transfer& transfer,
                                      const Placement& placement, int strip) {
   if (placement.to.page == kNoPage) return;
-  const DType dtype = problem.dtype;
+  const DType dtype = transfer.dtype;
   const int head = transfer.grid.head(strip);
   const int column = transfer.grid.column(strip);
   const char* row = transfer.source.row(placement.from, head);
-  char* target = transfer.target.row(placement.to, head) + column_offset(column, dtype);
-  if (placement.position >= 0 && column < 2 * problem.rotary.pairs) {
-    Memory::write(target, dtype,
-                  problem.rotary.rotate<Memory>(row, dtype, column, placement.position));
-  } else {
-    Memory::copy(target, row + column_offset(column, dtype), dtype);
+  const char* source = row + column_offset(column, dtype);
+  char* target = transfer.target.row(placement.to, head) +
+                 column_offset(column, transfer.quantises ? DType::float8_e4m3 : dtype);
+  const bool rotates = placement.position >= 0 && column < 2 * problem.rotary.pairs;
+  if (!rotates && !transfer.quantises) {
+    Memory::copy(target, source, dtype);
+    return;
   }
+
+  Strip x = rotates ? problem.rotary.rotate<Memory>(row, dtype, column, placement.position)
+                    : Memory::template read<kStripColumns>(source, dtype);
+  if (!transfer.quantises) {
+    Memory::write(target, dtype, x);
+    return;
+  }
+  if (transfer.descale.data != nullptr) {
+    // A product with the reciprocal would round twice, and move values that lie on a tie.
+    const float descale = *transfer.descale.at(placement.entry, head);
+    for (float& element : x.at) element /= descale;
+  }
+  Memory::write_fp8(target, x);
 }
 
 /// A negative length stays as it is, so that a row which pads a graph stays empty.

@@ -6,6 +6,7 @@
 #include "attention/cache/rotary.hpp"
 #include "attention/cache/strip.hpp"
 #include "pagewarp/device/sequence_extents.hpp"
+#include "plan/problem.hpp"
 
 namespace pagewarp {
 
@@ -27,14 +28,16 @@ struct TokenIndices {
 struct Transfer {
   PagedTensor source{};
   PagedTensor target{};
-  StripGrid grid{};           ///< Of `source`.
-  SequenceExtents extents{};  ///< Of `source`.
+  StripGrid grid{};               ///< Of `source`.
+  SequenceExtents extents{};      ///< Of `source`.
+  DType dtype = DType::bfloat16;  ///< Of `source`, and of `target` unless it `quantises`.
+  bool quantises = false;  ///< A 16-bit `source` is divided by `descale` into an FP8 `target`.
+  Descale descale{};
 };
 
 enum class Operand { keys, values, queries };
 
 struct AppendProblem {
-  DType dtype = DType::bfloat16;
   int batch = 0;
   Transfer keys{};
   Transfer values{};

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "attention/cache/strip.hpp"
 
@@ -27,9 +28,24 @@ class GlobalMemory {
     }
   }
 
-  /// Only caches are copied, and on a GPU they have 16-bit elements.
-  static PAGEWARP_DEVICE void copy(char* target, const char* source, DType /*dtype*/) {
-    *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
+  static PAGEWARP_DEVICE void write_fp8(char* target, const Strip& strip) {
+    using Pairs = Vector<__nv_fp8x2_storage_t, kStripColumns / 2>;
+    Pairs pairs;
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kStripColumns / 2; ++i) {
+      const float2 pair{strip.at[2 * i], strip.at[2 * i + 1]};
+      pairs.at[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    }
+    *reinterpret_cast<Pairs*>(target) = pairs;
+  }
+
+  /// Only new tokens are copied, and on a GPU they are never float32.
+  static PAGEWARP_DEVICE void copy(char* target, const char* source, DType dtype) {
+    if (dtype == DType::float8_e4m3) {
+      *reinterpret_cast<uint2*>(target) = *reinterpret_cast<const uint2*>(source);
+    } else {
+      *reinterpret_cast<uint4*>(target) = *reinterpret_cast<const uint4*>(source);
+    }
   }
 
  private:

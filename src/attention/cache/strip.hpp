@@ -3,6 +3,7 @@
 // The arithmetic is written once, over a `Memory` type that each back end supplies:
 //   Memory::read<N>(address, dtype) -> Floats<N>
 //   Memory::write(address, dtype, strip)
+//   Memory::write_fp8(address, strip)        to nearest even, saturating, and keeping NaN
 //   Memory::copy(target, source, dtype)      one strip, bit for bit
 #pragma once
 
@@ -14,7 +15,7 @@
 
 namespace pagewarp {
 
-inline constexpr int kStripColumns = 8;  ///< 16 bytes of the narrowest element.
+inline constexpr int kStripColumns = 8;  ///< 16 bytes of a 16-bit element.
 
 template <int N>
 struct Floats {
@@ -23,6 +24,7 @@ struct Floats {
 using Strip = Floats<kStripColumns>;
 
 PAGEWARP_HOST_DEVICE constexpr int column_offset(int column, DType dtype) {
+  if (dtype == DType::float8_e4m3) return column;
   return column * (dtype == DType::float32 ? 4 : 2);
 }
 

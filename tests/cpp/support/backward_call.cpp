@@ -56,9 +56,10 @@ BackwardCall::BackwardCall(const Scenario& scenario, const Arrangement& arrangem
       const int token = row / scenario.heads();
       const int head = row % scenario.heads();
       const int slot = sequence.queries.offset + token;
-      grad_lse_.set({sequence.q_page, head, slot}, kGradLse({request, token, head, 0}));
+      grad_lse_.set({sequence.q_page(problem_), head, slot}, kGradLse({request, token, head, 0}));
       for (int i = 0; i < scenario.value_dim; ++i) {
-        grad_out_.set({sequence.q_page, slot, head, i}, kGradOut({request, token, head, i}));
+        grad_out_.set({sequence.q_page(problem_), slot, head, i},
+                      kGradOut({request, token, head, i}));
       }
     }
   }
@@ -105,7 +106,7 @@ void BackwardCall::add_row(Gradients& sums, int request, int token, int head) co
   const Scenario& s = scenario_;
   const auto [queries, keys] = s.requests[request];
   const Sequence sequence = read_sequence(problem_, request);
-  const Slot slot{sequence.q_page, sequence.queries.offset + token};
+  const Slot slot{sequence.q_page(problem_), sequence.queries.offset + token};
   const int kv_head = head / s.group;
   const double lse = reference_row(s, request, token, head).lse;
   const double scale = problem_.scale;
