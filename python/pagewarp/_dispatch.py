@@ -57,9 +57,13 @@ def attend(
         and sinks is cu_seqlens_k is seqused_q is cache_leftpad is cache_batch_idx is None
         and extras is new_tokens is None
     ):
-        if out is None:
-            return _ops.call(_common_attention, *common)
-        _ops.call(_common_attention_out, *common, out)
+        try:  # As `_ops.call`, without its frame.
+            if out is None:
+                return _common_attention(*common)
+            _common_attention_out(*common, out)
+        except RuntimeError as error:
+            _ops.raise_if_refusal(error)
+            raise
         _ops.mark_written(out)
         return out
 

@@ -116,10 +116,14 @@ def call(operator: Callable[..., Any], *values: object) -> Any:
     try:
         return operator(*values)
     except RuntimeError as error:
-        _, refused, reason = str(error).partition("pagewarp refused the call: ")
-        if refused:
-            raise ValueError(reason) from None
+        raise_if_refusal(error)
         raise
+
+
+def raise_if_refusal(error: RuntimeError) -> None:
+    _, refused, reason = str(error).partition("pagewarp refused the call: ")
+    if refused:
+        raise ValueError(reason) from None
 
 
 def why_no_gpu() -> str | None:

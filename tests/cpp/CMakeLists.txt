@@ -17,6 +17,7 @@ add_executable(pagewarp_host_tests
   grouped_mm_test.cpp
   grouped_tiling_test.cpp
   indexing_test.cpp
+  models_test.cpp
   planner_test.cpp
   refusal_test.cpp
   schedule_test.cpp

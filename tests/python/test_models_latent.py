@@ -64,3 +64,8 @@ def test_options(device, dtype, layout):
 def test_the_forms_give_the_same_bits(device):
     native, *others = (Call(case_of("latent", DECODE, latent=f), device).run() for f in FORMS)
     assert all(same_bits(native, other) for other in others)
+
+
+def test_a_prefix_whose_states_leave_no_room_to_split_a_chunk(device):
+    lengths = ((1, 130),) * 92 + ((2, 6000),)
+    check(case_of("latent", lengths, heads=(128, 1), shared_prefix_len=128), device)
