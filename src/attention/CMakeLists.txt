@@ -7,6 +7,7 @@ target_sources(pagewarp_core PRIVATE
   cache/kernels.cu
   forward/bfloat16.cu
   forward/float16.cu
+  forward/float8.cu
   forward/choice.cpp
   forward.cpp
   merge.cu

@@ -30,7 +30,8 @@ void forward(const Problem& problem, const Launch& launch) {
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
   const DevicePlan plan = DevicePlan::in(launch.workspace, problem);
-  const auto attend = problem.dtype == DType::bfloat16 ? fwd::launch_bfloat16 : fwd::launch_float16;
+  auto attend = problem.dtype == DType::bfloat16 ? fwd::launch_bfloat16 : fwd::launch_float16;
+  if (problem.fp8_queries) attend = fwd::launch_float8;
 
   for_each_pass(problem, fwd::plain_tiling(problem).keys, [&](const Problem& pass) {
     const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin, submission_to(stream));

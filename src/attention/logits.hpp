@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "plan/problem.hpp"
+#include "pagewarp/device/portable.hpp"
 
 namespace pagewarp::gpu {
 
@@ -21,15 +21,12 @@ struct LogitMap {
   float outer;
   float outer_log2;  ///< `outer` for base-2 exponentials.
 
-  static LogitMap of(const Problem& problem) {
+  PAGEWARP_HOST_DEVICE static LogitMap of(float scale, float softcap) {
     const auto with = [](Shape shape, float inner, float outer) {
       return LogitMap{shape, inner, outer, outer * std::numbers::log2e_v<float>};
     };
-    if (problem.softcap > 0) {
-      return with(Shape::tanh, problem.scale / problem.softcap, problem.softcap);
-    }
-    return problem.scale > 0 ? with(Shape::none, 1, problem.scale)
-                             : with(Shape::linear, problem.scale, 1);
+    if (softcap > 0) return with(Shape::tanh, scale / softcap, softcap);
+    return scale > 0 ? with(Shape::none, 1, scale) : with(Shape::linear, scale, 1);
   }
 };
 

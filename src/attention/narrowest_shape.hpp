@@ -7,11 +7,10 @@
 
 namespace pagewarp::gpu {
 
-/// The first of `shapes` that is wide enough. The last one always is.
+/// The first of `shapes` that serves the problem. The API has made sure that one does.
 int narrowest_shape(const auto& shapes, const Problem& problem) {
-  const auto* shape = std::ranges::find_if(shapes, [&](const auto& candidate) {
-    return candidate.head_dim >= problem.k.width && candidate.value_dim >= problem.v.width;
-  });
+  const auto* shape = std::ranges::find_if(
+      shapes, [&](const auto& candidate) { return candidate.serves(problem); });
   return static_cast<int>(shape - shapes.begin());
 }
 

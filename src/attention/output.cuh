@@ -14,34 +14,46 @@
 
 namespace pagewarp::gpu {
 
-// In all of these, `first_row` is the warpgroup's first row within the item's tile.
+// In all of these, `first_row` is the warpgroup's first row within the item's tile, and it holds
+// the output's columns from `kFirstColumn` on. The one with column 0 also writes the totals and the
+// LSE.
 
-/// Puts the states of the item's earlier keys in front of its own sums.
-template <int kWidth>
+/// Rows not in use, and columns past the width, fold whatever is there: they are never stored.
+PAGEWARP_DEVICE int prior_state_of(const Problem& problem, const WorkItem& item, int row) {
+  return row < item.used_rows(problem) ? item.prior_state + row : 0;
+}
+
+PAGEWARP_DEVICE RowTotal prior_total(const Problem& problem, const States& states,
+                                     const WorkItem& item, int row) {
+  const float2 total = *states.total(prior_state_of(problem, item, row));
+  return {total.x, total.y};
+}
+
+/// Puts the states of the item's earlier keys in front of its own sums. `prior(r)` gives the
+/// `prior_total` of the thread's row r.
+template <int kFirstColumn = 0, int kWidth, class Prior>
 PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& states,
-                                       const WorkItem& item, int first_row,
+                                       const WorkItem& item, int first_row, Prior prior,
                                        Accumulator<kWidth>& output, PerRow<RowTotal>& totals) {
   PAGEWARP_UNROLL
   for (int r = 0; r < kRowsPerThread; ++r) {
-    const int row = first_row + fragment_row(r);
-    // Rows not in use, and columns past the width, fold whatever is there: they are never stored.
-    const int state = row < item.used_rows(problem) ? item.prior_state + row : 0;
+    const float* sums = states.sums(prior_state_of(problem, item, first_row + fragment_row(r)));
     const auto* own =
-        reinterpret_cast<const float2*>(states.sums(state)) + fresh_lane_index() % kQuadThreads;
-    const float2 total = *states.total(state);
-    const Fold fold(total.x, totals.of[r].reference);
-    totals.of[r] = {fmaxf(total.x, totals.of[r].reference), fold(total.y, totals.of[r].sum)};
+        reinterpret_cast<const float2*>(sums + kFirstColumn) + fresh_lane_index() % kQuadThreads;
+    const auto [reference, sum] = prior(r);
+    const Fold fold(reference, totals.of[r].reference);
+    totals.of[r] = {fmaxf(reference, totals.of[r].reference), fold(sum, totals.of[r].sum)};
     PAGEWARP_UNROLL
     for (int c = 0; c < output.kColumnsPerThread; c += 2) {
-      const float2 prior = own[2 * c];
-      output(r, c) = fold(prior.x, output(r, c));
-      output(r, c + 1) = fold(prior.y, output(r, c + 1));
+      const float2 earlier = own[2 * c];
+      output(r, c) = fold(earlier.x, output(r, c));
+      output(r, c + 1) = fold(earlier.y, output(r, c + 1));
     }
   }
 }
 
 /// All four lanes of a row store its total, so that a thread only ever reads back its own stores.
-template <int kWidth>
+template <int kFirstColumn, int kWidth>
 PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
                                   const WorkItem& item, int first_row,
                                   const Accumulator<kWidth>& output,
@@ -51,18 +63,19 @@ PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
     const int row = first_row + fragment_row(r);
     const bool used = row < item.used_rows(problem);
     const int state = item.result_state + row;
-    auto* own =
-        reinterpret_cast<float2*>(states.sums(state) + fresh_lane_index() % kQuadThreads * 2);
-    ptx::store_if(used, states.total(state), {totals.of[r].reference, totals.of[r].sum});
+    auto* own = reinterpret_cast<float2*>(states.sums(state) + kFirstColumn +
+                                          fresh_lane_index() % kQuadThreads * 2);
+    ptx::store_if(used && kFirstColumn == 0, states.total(state),
+                  {totals.of[r].reference, totals.of[r].sum});
     PAGEWARP_UNROLL
     for (int c = 0; c < output.kColumnsPerThread; c += 2) {
-      ptx::store_if(used && c * kQuadThreads < states.width, own + 2 * c,
+      ptx::store_if(used && kFirstColumn + c * kQuadThreads < states.width, own + 2 * c,
                     {output(r, c), output(r, c + 1)});
     }
   }
 }
 
-template <class T, int kWidth>
+template <class T, int kFirstColumn, int kWidth>
 PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, int first_row,
                                 const Accumulator<kWidth>& output, const PerRow<RowTotal>& totals) {
   const int quad_lane = fresh_lane_index() % kQuadThreads;
@@ -77,13 +90,14 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
     const RowTotal total = row < item.used_rows(problem) ? totals.of[r] : RowTotal::of_no_keys();
     const RowResult result = finish_row<T>(problem, total, place.head);
     const bool reserved = row < item.reserved_rows(problem);
-    if (problem.lse.data != nullptr) {
+    if (kFirstColumn == 0 && problem.lse.data != nullptr) {
       ptx::store_if(reserved && quad_lane == 0, &problem.lse.at(place.slot, place.head),
                     result.lse);
     }
     factors[r] = result.factor;
-    runs[r] = reinterpret_cast<uint4*>(problem.out.row(place.slot, place.head)) + quad_lane;
-    widths[r] = reserved ? problem.out.width - quad_lane * kRunWidth : 0;
+    runs[r] = reinterpret_cast<uint4*>(problem.out.row(place.slot, place.head)) +
+              kFirstColumn / kRunWidth + quad_lane;
+    widths[r] = reserved ? problem.out.width - kFirstColumn - quad_lane * kRunWidth : 0;
   }
 
   PAGEWARP_UNROLL
@@ -99,15 +113,15 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
   }
 }
 
-template <class T, int kWidth>
+template <class T, int kFirstColumn = 0, int kWidth>
 PAGEWARP_DEVICE void write_output(const Problem& problem, const States& states,
                                   const WorkItem& item, int first_row,
                                   const Accumulator<kWidth>& output,
                                   const PerRow<RowTotal>& totals) {
   if (item.result_state != kNoState) {
-    write_states(problem, states, item, first_row, output, totals);
+    write_states<kFirstColumn>(problem, states, item, first_row, output, totals);
   } else {
-    write_rows<T>(problem, item, first_row, output, totals);
+    write_rows<T, kFirstColumn>(problem, item, first_row, output, totals);
   }
 }
 

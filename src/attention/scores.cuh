@@ -6,6 +6,7 @@
 
 #include "attention/logits.hpp"
 #include "pagewarp/device/fragment.cuh"
+#include "plan/work_item.hpp"
 
 namespace pagewarp::gpu {
 
@@ -42,6 +43,47 @@ PAGEWARP_DEVICE void mask_row(Accumulator<kKeys>& scores, int r, Range visible) 
     for (int c = first; c < lesser(first + 32, kColumns); ++c) {
       if ((seen & 1U << (c - first)) == 0) scores(r, c) = -INFINITY;
     }
+  }
+}
+
+/// Sets this thread's row `r` to -inf at the bits of `hidden`. The block's first key has bit
+/// `first_bit`, which may lie outside the word.
+template <int kKeys>
+PAGEWARP_DEVICE void hide_keys(Accumulator<kKeys>& scores, int r, uint64_t hidden, int first_bit) {
+  constexpr int kColumns = Accumulator<kKeys>::kColumnsPerThread;
+  constexpr int kColumnsPerWord = 32 / kQuadThreads;
+  PAGEWARP_UNROLL
+  for (int first = 0; first < kColumns; first += kColumnsPerWord) {
+    const int bit = first_bit + fragment_column(first);
+    const auto shifted =
+        static_cast<uint32_t>(bit >= 0 ? hidden >> (bit & 63) : hidden << (-bit & 63));
+    const uint32_t bits = bit > -64 && bit < 64 ? shifted : 0;
+    PAGEWARP_UNROLL
+    for (int c = 0; c < lesser(kColumnsPerWord, kColumns - first); ++c) {
+      if ((bits & 1U << (c / 2 * 8 + c % 2)) != 0) scores(r, first + c) = -INFINITY;
+    }
+  }
+}
+
+/// Applies every mask to a block of the item's scores. `first_row` is the warpgroup's in the tile.
+template <int kKeys>
+PAGEWARP_DEVICE void mask_block(Accumulator<kKeys>& scores, const Problem& problem,
+                                const WorkItem& item, int first_row, int block) {
+  const int first_key = block * kKeys;
+  PAGEWARP_UNROLL
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const Range keys = item.visible(problem, first_row + fragment_row(r));
+    mask_row(scores, r, {keys.begin - first_key, keys.end - first_key});
+  }
+  if (problem.tree.words == nullptr) return;
+
+  const int first_bit =
+      first_key - problem.tree.first_key(item.sequence.queries.length, item.sequence.keys);
+  PAGEWARP_UNROLL
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const int row = first_row + fragment_row(r);
+    const bool used = row < item.used_rows(problem);
+    hide_keys(scores, r, used ? ~problem.tree.word(item.locate(problem, row).slot) : 0, first_bit);
   }
 }
 

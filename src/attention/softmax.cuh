@@ -1,9 +1,10 @@
 // The online softmax of a thread's two rows.
 //
-// Weights are taken relative to a reference score that follows the row's maximum lazily: it moves
-// only when a weight would pass 2^8. After the first block that is rare, so most blocks need no
-// shuffle and no rescaling of the output. Each row decides for itself, and the warp votes only to
-// skip work, so a row's bits never depend on its neighbours.
+// Weights are taken relative to a reference score, which starts as the first block's maximum. A
+// later block is weighed against it with no look at its own maximum, and only if its weights come
+// out too large does the reference move and the block get weighed again. That is rare, so most
+// blocks need no comparison, no shuffle and no rescaling of the output. Each row decides for
+// itself, and the warp votes only to skip work, so a row's bits never depend on its neighbours.
 #pragma once
 
 #include <cmath>
@@ -57,38 +58,51 @@ class Softmax {
  public:
   PAGEWARP_DEVICE explicit Softmax(const LogitMap& map) : map_(map) {}
 
-  /// Begins new rows: turns the scores of their first block into weights, in place.
-  template <int kKeys>
-  PAGEWARP_DEVICE void start(Accumulator<kKeys>& scores) {
+  /// Begins new rows, and weighs their first block. It may change the scores.
+  template <int kKeys, class T>
+  PAGEWARP_DEVICE void start(Accumulator<kKeys>& scores, RegisterTile<T, kKeys>& weights) {
     const PerRow<float> peaks = own_peaks(scores);
     PAGEWARP_UNROLL
     for (int r = 0; r < kRowsPerThread; ++r) {
       reference_[r] = quad_max(peaks.of[r]);
       sum_[r] = 0;
     }
-    derive_biases();
-    weigh(scores);
+    add(weigh_anew(scores, weights));
   }
 
-  /// The same for a later block.
-  template <int kKeys>
-  [[nodiscard]] PAGEWARP_DEVICE Rescale update(Accumulator<kKeys>& scores) {
-    const PerRow<float> peaks = own_peaks(scores);
+  /// Begins new rows without a block. The first `update` then asks to multiply the output by 0.
+  PAGEWARP_DEVICE void clear() {
+    PAGEWARP_UNROLL
+    for (int r = 0; r < kRowsPerThread; ++r) {
+      reference_[r] = -INFINITY;
+      bias_[r] = kBiasOfNoKeys;
+      sum_[r] = 0;
+    }
+    any_far_ = false;
+  }
+
+  /// Weighs a later block. It may change the scores.
+  template <int kKeys, class T>
+  [[nodiscard]] PAGEWARP_DEVICE Rescale update(Accumulator<kKeys>& scores,
+                                               RegisterTile<T, kKeys>& weights) {
+    PerRow<float> sums = weigh(scores, weights);
     Rescale rescale;
-    rescale.needed = __any_sync(kWholeWarp, outgrows(0, peaks.of[0]) || outgrows(1, peaks.of[1]));
+    rescale.needed =
+        __any_sync(kWholeWarp, any_far_ | (sums.of[0] > kMaxSum) | (sums.of[1] > kMaxSum));
     if (rescale.needed) {
+      const PerRow<float> peaks = own_peaks(scores);
       PAGEWARP_UNROLL
       for (int r = 0; r < kRowsPerThread; ++r) {
         const float peak = quad_max(peaks.of[r]);
-        if (outgrows(r, peak)) {
+        if (((quad_max(sums.of[r]) > kMaxSum) | is_far(r)) && peak > reference_[r]) {
           rescale.factors.of[r] = ptx::exp2((reference_[r] - peak) * map_.outer_log2);
           reference_[r] = peak;
         }
-        sum_[r] *= rescale.factors.of[r];
+        sum_[r] = __fmul_rn(sum_[r], rescale.factors.of[r]);
       }
-      derive_biases();
+      sums = weigh_anew(scores, weights);
     }
-    weigh(scores);
+    add(sums);
     return rescale;
   }
 
@@ -98,11 +112,43 @@ class Softmax {
   }
 
  private:
-  static constexpr float kMaxWeightLog2 = 8;
+  /// Of a thread's weights in one row of a block. So each also fits float16.
+  static constexpr float kMaxSum = 4096;
   static constexpr float kMaxBias = 1024;
+  /// For a row that has seen no key. The first that it does see gets an infinite weight.
+  static constexpr float kBiasOfNoKeys = 1e38;
 
-  template <int kKeys>
-  PAGEWARP_DEVICE void weigh(Accumulator<kKeys>& scores) {
+  /// Returns the sums of the thread's weights.
+  template <int kKeys, class T>
+  PAGEWARP_DEVICE PerRow<float> weigh(const Accumulator<kKeys>& scores,
+                                      RegisterTile<T, kKeys>& weights) const {
+    PerRow<float> sums;
+    PAGEWARP_UNROLL
+    for (int c = 0; c < scores.kColumnsPerThread; c += 2) {
+      PAGEWARP_UNROLL
+      for (int r = 0; r < kRowsPerThread; ++r) {
+        const float low = ptx::exp2(fmaf(scores(r, c), map_.outer_log2, bias_[r]));
+        const float high = ptx::exp2(fmaf(scores(r, c + 1), map_.outer_log2, bias_[r]));
+        sums.of[r] = c == 0 ? low + high : sums.of[r] + low + high;
+        weights.pairs[c + r] = ptx::pack<T>(low, high);
+        // Or the compiler puts the rounding off past the vote, and keeps every weight for it.
+        ptx::pin(weights.pairs[c + r]);
+      }
+    }
+    return sums;
+  }
+
+  /// The same, after references have moved.
+  template <int kKeys, class T>
+  PAGEWARP_DEVICE PerRow<float> weigh_anew(Accumulator<kKeys>& scores,
+                                           RegisterTile<T, kKeys>& weights) {
+    PAGEWARP_UNROLL
+    for (int r = 0; r < kRowsPerThread; ++r) {
+      const float bias =
+          reference_[r] == -INFINITY ? kBiasOfNoKeys : -reference_[r] * map_.outer_log2;
+      bias_[r] = is_far(r) ? 0 : bias;
+    }
+    any_far_ = __any_sync(kWholeWarp, is_far(0) || is_far(1));
     if (any_far_) {
       PAGEWARP_UNROLL
       for (int r = 0; r < kRowsPerThread; ++r) {
@@ -111,38 +157,21 @@ class Softmax {
         for (int c = 0; c < scores.kColumnsPerThread; ++c) scores(r, c) -= shift;
       }
     }
-    PAGEWARP_UNROLL
-    for (int c = 0; c < scores.kColumnsPerThread; ++c) {
-      PAGEWARP_UNROLL
-      for (int r = 0; r < kRowsPerThread; ++r) {
-        scores(r, c) = ptx::exp2(fmaf(scores(r, c), map_.outer_log2, bias_[r]));
-        sum_[r] += scores(r, c);
-      }
-    }
-    // Or the compiler puts the additions off until the sum is used, and keeps every weight for
-    // them.
-    ptx::pin(sum_[0]);
-    ptx::pin(sum_[1]);
+    return weigh(scores, weights);
   }
 
-  /// False when both are -inf, as in a row that has seen no key yet.
-  PAGEWARP_DEVICE bool outgrows(int r, float peak) const {
-    return (peak - reference_[r]) * map_.outer_log2 > kMaxWeightLog2;
+  PAGEWARP_DEVICE void add(const PerRow<float>& sums) {
+    PAGEWARP_UNROLL
+    for (int r = 0; r < kRowsPerThread; ++r) {
+      sum_[r] += sums.of[r];
+      ptx::pin(sum_[r]);  // Or the additions are put off until the sum is used.
+    }
   }
 
   /// The bias is rounded, and its error enters every exponent: 2^-14 at `kMaxBias`, but an overflow
   /// for logits near 10^9. A row that far from 0 subtracts its reference first, which is exact.
   PAGEWARP_DEVICE bool is_far(int r) const {
     return (reference_[r] != -INFINITY) & (fabsf(reference_[r] * map_.outer_log2) > kMaxBias);
-  }
-
-  PAGEWARP_DEVICE void derive_biases() {
-    PAGEWARP_UNROLL
-    for (int r = 0; r < kRowsPerThread; ++r) {
-      const float bias = -reference_[r] * map_.outer_log2;
-      bias_[r] = fabsf(bias) > kMaxBias ? 0 : bias;
-    }
-    any_far_ = __any_sync(kWholeWarp, is_far(0) || is_far(1));
   }
 
   const LogitMap& map_;

@@ -79,7 +79,7 @@ class Consumer {
       const auto tokens = transposed(shared_.inputs[stage].template rows<kHeight>(0));
       PAGEWARP_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        auto pending = mma_async(sums[slab].template first_columns<kHeight>(), weights(stage, slab),
+        auto pending = mma_async(sums[slab].template columns<kHeight>(0), weights(stage, slab),
                                  tokens, Accumulate::yes);
         if (slab == 0 && earlier >= 0) {
           pending.wait(ExceptNewest<1>{});
@@ -92,7 +92,7 @@ class Consumer {
     }
     PAGEWARP_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab)
-      PendingMma(sums[slab].template first_columns<kHeight>()).wait();
+      PendingMma(sums[slab].template columns<kHeight>(0)).wait();
     blocks_.release_to_cluster(stage, params_.tiling.team);
   }
 

@@ -91,7 +91,8 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams) 
   schedule.states = schedule.ticket_states;
 
   if (tickets_may_split(problem, tiling, schedule.route)) {
-    const int tiles = std::min((budget - all_regions) / tiling.rows, Schedule::kMaxTicketPieces);
+    const int tiles =
+        std::clamp((budget - all_regions) / tiling.rows, 0, Schedule::kMaxTicketPieces);
     schedule.states += tiles * tiling.rows;
     schedule.ticket_pieces = std::min(tiles / tiling.team, 2 * teams);
   }

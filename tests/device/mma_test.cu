@@ -182,6 +182,12 @@ TEST_F(Mma, RowMajorByColumnMajor) {
   EXPECT_TRUE((multiplies<Bf16, Left::row_major, Major::column, 8, 48, 72>()));
 }
 
+TEST_F(Mma, EightBitElements) {
+  using Fp8 = __nv_fp8_e4m3;
+  EXPECT_TRUE((multiplies<Fp8, Left::row_major, Major::column, 48, 96>()));
+  EXPECT_TRUE((multiplies<Fp8, Left::loaded, Major::column, 128, 128>()));
+}
+
 TEST_F(Mma, RowMajorByRowMajor) {
   EXPECT_TRUE((multiplies<Fp16, Left::row_major, Major::row, 256, 32>()));
   EXPECT_TRUE((multiplies<Bf16, Left::row_major, Major::row, 96, 64>()));

@@ -96,6 +96,8 @@ def test_one_key_in_a_padded_block(device, keys, logit):
         q, k = torch.ones_like(q), torch.full_like(k, logit / 8)
     gradients = check(case, device, torch.float16, values=[q, k, v])
     assert gradients.q.abs().max() < 1e-3
+    # The GPU sums delta as it sums dP, so the two cancel.
+    assert device == "cpu" or not gradients.q.any()
 
 
 def test_a_row_that_sees_no_key_passes_nothing_on(device):

@@ -42,24 +42,27 @@ struct Accumulator {
   PAGEWARP_DEVICE float& operator()(int r, int c) { return values[c / 2 * 4 + 2 * r + c % 2]; }
   PAGEWARP_DEVICE float operator()(int r, int c) const { return values[c / 2 * 4 + 2 * r + c % 2]; }
 
-  /// The first `kCount` columns, for a narrower product into the same registers.
+  /// `kCount` columns from `first`, a constant multiple of 8, for a narrower product into the same
+  /// registers.
   template <int kCount>
-  PAGEWARP_DEVICE Accumulator<kCount>& first_columns() {
+  PAGEWARP_DEVICE Accumulator<kCount>& columns(int first) {
     static_assert(kCount <= kColumns);
-    return reinterpret_cast<Accumulator<kCount>&>(*this);
+    return reinterpret_cast<Accumulator<kCount>&>(values[first / 2]);
   }
 };
 
-/// A left operand of 16-bit elements, two to a register.
+/// A left operand. One of 8-bit elements can only be loaded, from a row-major tile.
 template <class T, int kColumns_>
 struct RegisterTile {
   using Element = T;
   static constexpr int kRows = kFragmentRows;
   static constexpr int kColumns = kColumns_;
   static constexpr Major kMajor = Major::row;
-  static_assert(sizeof(T) == 2 && kColumns % 16 == 0);
+  /// For each of a thread's registers, the tile has this many columns.
+  static constexpr int kColumnsPerRegister = 8 / sizeof(T);
+  static_assert(sizeof(T) <= 2 && kColumns % (4 * kColumnsPerRegister) == 0);
 
-  uint32_t pairs[kColumns / kQuadThreads];
+  uint32_t pairs[kColumns / kColumnsPerRegister];
 
   PAGEWARP_DEVICE float operator()(int r, int c) const {
     const float2 pair = ptx::unpack<T>(pairs[c / 2 * 2 + r]);
@@ -77,13 +80,11 @@ struct RegisterTile {
   template <class Layout>
   PAGEWARP_DEVICE void load(TileView<Layout, kRows, kColumns, Major::row> source) {
     const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + lane_index() % 16;
-    const uint32_t first = source.offset(row, lane_index() / 16 * 8);
+    const uint32_t first = source.offset(row, lane_index() / 16 * 2 * kColumnsPerRegister);
     PAGEWARP_UNROLL
-    for (int column = 0; column < kColumns; column += 16) {
-      // The swizzle is an exclusive or, so a step within a panel is one too.
-      const uint32_t in_panel = first ^ source.offset(0, column % Layout::kPanelWidth);
-      const uint32_t panel = column / Layout::kPanelWidth * Layout::kPanelBytes;
-      ptx::ldmatrix_x4(&pairs[column / kQuadThreads], source.address + panel + in_panel);
+    for (int column = 0; column < kColumns; column += 4 * kColumnsPerRegister) {
+      ptx::ldmatrix_x4(&pairs[column / kColumnsPerRegister],
+                       source.address + Layout::offset_after(first, column));
     }
   }
 

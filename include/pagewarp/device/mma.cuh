@@ -2,6 +2,8 @@
 //
 // Shapes, element types and major orders come from the operands' types. `a` is a TileView or a
 // RegisterTile, and `b` is a TileView. All 128 threads of a warpgroup make each call together.
+// Elements are bfloat16, float16 or e4m3. The last must be contiguous along K, and the tensor cores
+// keep only about 14 bits of its sums.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +27,9 @@ struct ExceptNewest {};
 
 namespace detail {
 
-inline constexpr int kMmaDepth = 16;
+/// What one instruction sums over.
+template <class T>
+inline constexpr int kMmaDepth = 32 / sizeof(T);
 
 template <int kColumns>
 PAGEWARP_DEVICE void pin(Accumulator<kColumns>& result) {
@@ -67,7 +71,7 @@ PAGEWARP_DEVICE auto left_operands(TileView<Layout, kRows, kColumns, kMajor> a) 
 
 template <class T, int kColumns>
 PAGEWARP_DEVICE auto left_operands(const RegisterTile<T, kColumns>& a) {
-  return [&a](int k) { return &a.pairs[k / kQuadThreads]; };
+  return [&a](int k) { return &a.pairs[k / a.kColumnsPerRegister]; };
 }
 
 }  // namespace detail
@@ -98,14 +102,14 @@ PAGEWARP_DEVICE PendingMma<kColumns> mma_async(Accumulator<kColumns>& result, co
     using T = typename B::Element;
     static_assert(std::is_same_v<typename A::Element, T>);
     static_assert(A::kRows == kFragmentRows && A::kColumns == B::kRows && B::kColumns == kColumns);
-    static_assert(A::kColumns % detail::kMmaDepth == 0);
+    static_assert(A::kColumns % detail::kMmaDepth<T> == 0);
     const auto left = detail::left_operands(a);
     const detail::Descriptors right(b);
 
     detail::pin(result);
     ptx::wgmma_fence();
     PAGEWARP_UNROLL
-    for (int k = 0; k < A::kColumns; k += detail::kMmaDepth) {
+    for (int k = 0; k < A::kColumns; k += detail::kMmaDepth<T>) {
       ptx::Wgmma<kColumns>::template issue<T, A::kMajor == Major::column, B::kMajor == Major::row>(
           result.values, left(k), right.at(k, 0), k > 0 ? 1 : static_cast<int>(accumulate));
     }

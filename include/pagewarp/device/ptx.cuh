@@ -312,6 +312,23 @@ PAGEWARP_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+/// Four e4m3 values as four of a 16-bit type, exactly.
+template <class T>
+PAGEWARP_DEVICE uint2 widen(uint32_t four) {
+  uint2 halves;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(halves.x), "=r"(halves.y)
+      : "r"(four));
+  if constexpr (std::is_same_v<T, __half>) {
+    return halves;
+  } else {
+    const float2 low = unpack<__half>(halves.x);
+    const float2 high = unpack<__half>(halves.y);
+    return {pack<T>(low.x, low.y), pack<T>(high.x, high.y)};
+  }
+}
+
 /// Adds a warp's product of 8 x 16 by 16 x 8 to `sums`. Quad q holds row q of `a`, column q of `b`
 /// and row q of the sums.
 template <class T>

@@ -35,6 +35,12 @@ struct SwizzledLayout {
     const uint32_t in_line = element % kPanelWidth * uint32_t{sizeof(T)};
     return element / kPanelWidth * kPanelBytes + line * kSpanBytes + (in_line ^ flip);
   }
+
+  /// The offset `elements` further along a line than `first`. The swizzle is an exclusive or, so a
+  /// step within a panel is one too, if the two positions have no bit in common.
+  PAGEWARP_HOST_DEVICE static constexpr uint32_t offset_after(uint32_t first, uint32_t elements) {
+    return (first ^ offset(0, elements % kPanelWidth)) + elements / kPanelWidth * kPanelBytes;
+  }
 };
 
 /// A matrix within a tile. All but its address is in the type.

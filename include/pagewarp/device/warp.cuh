@@ -15,13 +15,15 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 PAGEWARP_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
 
-/// The same, but read anew, so that the compiler keeps nothing derived from it across a loop. For
-/// code that has instructions to spare and no registers.
-PAGEWARP_DEVICE int fresh_lane_index() {
+/// Read anew, so that the compiler keeps nothing derived from it across a loop. For code that has
+/// instructions to spare and no registers.
+PAGEWARP_DEVICE uint32_t fresh_thread_index() {
   uint32_t thread = threadIdx.x;
   ptx::pin(thread);
-  return thread % kWarpThreads;
+  return thread;
 }
+
+PAGEWARP_DEVICE int fresh_lane_index() { return fresh_thread_index() % kWarpThreads; }
 
 /// For a value that all lanes share. The shuffle tells the compiler so, and what follows from the
 /// value can then live in uniform registers. The whole warp must call it.

@@ -1,8 +1,9 @@
-// The wgmma instruction, m64nNk16 with fp32 sums, for every N. mma.cuh is its typed face.
+// The wgmma instruction, with fp32 sums, for every N. mma.cuh is its typed face.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 
@@ -28,12 +29,40 @@ struct WgmmaTypes;
 
 template <>
 struct WgmmaTypes<__nv_bfloat16> {
-  static constexpr char kSuffix[] = "f32.bf16.bf16";
+  static constexpr char kSuffix[] = "k16.f32.bf16.bf16";
 };
 
 template <>
 struct WgmmaTypes<__half> {
-  static constexpr char kSuffix[] = "f32.f16.f16";
+  static constexpr char kSuffix[] = "k16.f32.f16.f16";
+};
+
+template <>
+struct WgmmaTypes<__nv_fp8_e4m3> {
+  static constexpr char kSuffix[] = "k32.f32.e4m3.e4m3";
+};
+
+/// The instruction's last operands, which 8-bit types lack.
+template <class T, int... kTransposed>
+struct WgmmaTransposes;
+
+template <class T, int... kTransposed>
+  requires(sizeof(T) == 1)
+struct WgmmaTransposes<T, kTransposed...> {
+  static_assert((!kTransposed && ...), "8-bit operands must be contiguous along K");
+  static constexpr char kText[] = "";
+};
+
+template <class T, int kB>
+  requires(sizeof(T) == 2)
+struct WgmmaTransposes<T, kB> {
+  static constexpr char kText[] = {',', '0' + kB, '\0'};
+};
+
+template <class T, int kA, int kB>
+  requires(sizeof(T) == 2)
+struct WgmmaTransposes<T, kA, kB> {
+  static constexpr char kText[] = {',', '0' + kA, ',', '0' + kB, '\0'};
 };
 
 /// `issue` computes d = a * b + (add ? d : 0). A is a descriptor or four registers, and B is a
@@ -85,28 +114,29 @@ struct Wgmma;
 
 #define PAGEWARP_WGMMA_HEAD(n, add, types)                             \
   "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;\n"                 \
-  "wgmma.mma_async.sync.aligned.m64n" #n "k16.%" #types                \
+  "wgmma.mma_async.sync.aligned.m64n" #n "%" #types                    \
   " {" PAGEWARP_SUMS_##n(PAGEWARP_FIRST_NAME, PAGEWARP_NEXT_NAME) "}, "
 
-#define PAGEWARP_WGMMA(n, ADD, TYPES, B, TRANSPOSE_B, A0, A1, A2, A3)                             \
+#define PAGEWARP_WGMMA(n, ADD, TYPES, B, TRANSPOSES, A0, A1, A2, A3)                              \
   template <>                                                                                     \
   struct Wgmma<n> {                                                                               \
     template <class T, int kTransposeA, int kTransposeB>                                          \
     static PAGEWARP_DEVICE void issue(float (&d)[n / 2], uint64_t a, uint64_t b, int add) {       \
       asm volatile(PAGEWARP_WGMMA_HEAD(n, ADD, TYPES)                                             \
-                   "%" #A0 ", %" #B ", add, 1, 1, %" #A1 ", %" #TRANSPOSE_B "; }"                 \
+                   "%" #A0 ", %" #B ", add, 1, 1 %" #TRANSPOSES "; }"                             \
                    : PAGEWARP_SUMS_##n(PAGEWARP_FIRST_SUM, PAGEWARP_NEXT_SUM)                     \
-                   : "r"(add), "C"(WgmmaTypes<T>::kSuffix), "l"(b), "n"(kTransposeB),             \
-                     "l"(a), "n"(kTransposeA));                                                   \
+                   : "r"(add), "C"(WgmmaTypes<T>::kSuffix), "l"(b),                               \
+                     "C"(WgmmaTransposes<T, kTransposeA, kTransposeB>::kText), "l"(a));           \
     }                                                                                             \
     template <class T, int kTransposeA, int kTransposeB>                                          \
     static PAGEWARP_DEVICE void issue(float (&d)[n / 2], const uint32_t* a, uint64_t b, int add) {\
       static_assert(!kTransposeA);                                                                \
       asm volatile(PAGEWARP_WGMMA_HEAD(n, ADD, TYPES)                                             \
-                   "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, "               \
-                   "%" #TRANSPOSE_B "; }"                                                         \
+                   "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1 "                \
+                   "%" #TRANSPOSES "; }"                                                          \
                    : PAGEWARP_SUMS_##n(PAGEWARP_FIRST_SUM, PAGEWARP_NEXT_SUM)                     \
-                   : "r"(add), "C"(WgmmaTypes<T>::kSuffix), "l"(b), "n"(kTransposeB),             \
+                   : "r"(add), "C"(WgmmaTypes<T>::kSuffix), "l"(b),                               \
+                     "C"(WgmmaTransposes<T, kTransposeB>::kText),                                 \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                 \
     }                                                                                             \
   };

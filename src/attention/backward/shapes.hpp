@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "plan/problem.hpp"
+
 namespace pagewarp::gpu::bwd {
 
 inline constexpr int kConsumers = 2;
@@ -20,6 +22,10 @@ struct Shape {
   int query_stages;
   int logit_stages;
   int sum_stages;  ///< 1 or 2.
+
+  bool serves(const Problem& problem) const {
+    return head_dim >= problem.k.width && value_dim >= problem.v.width;
+  }
 
   /// The CTAs that share a block. Wide heads need the registers of two.
   constexpr int team() const { return head_dim > 2 * kSlab ? 2 : 1; }

@@ -22,10 +22,6 @@ constexpr int kMinTilesToMulticast = 16;
 /// Twice what it takes to saturate HBM. The merge kernel gets the rest.
 constexpr int kStreamingSms = 128;
 
-constexpr int kElementBytes = 2;
-
-static_assert(kShapes.back().head_dim == kMaxHeadDim && kShapes.back().value_dim == kMaxHeadDim);
-
 /// The tallest box that PagedTmaLoader's conditions allow whatever the lengths are, or 0.
 int tallest_box(const Problem& problem, int block_keys) {
   if (problem.k.pages == 0 || problem.k.page_size == 0) return 0;  // No descriptor can be empty.
@@ -39,6 +35,15 @@ int tallest_box(const Problem& problem, int block_keys) {
   if (problem.mask.chunked) rows = std::gcd(rows, problem.mask.chunk.value());
   while (rows > problem.mask.left + 2 && rows % 2 == 0) rows /= 2;
   return rows % kMinBoxRows == 0 ? rows : 0;
+}
+
+/// The widest heads have tiles of only 64 rows, and loads that cost as much as the products. A team
+/// pays there as soon as a sequence has two tiles.
+bool multicast_pays(const Problem& problem, const Shape& shape) {
+  const int64_t rows = int64_t{problem.q.pages} * problem.q.page_size * problem.group.value();
+  const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
+  if (shape.splits_columns()) return rows > int64_t{shape.tile_rows()} * sequences;
+  return rows / shape.tile_rows() >= int64_t{kMinTilesToMulticast} * sequences;
 }
 
 /// HBM is up to 7% faster when a token's heads, which lie side by side, are read at the same time.
@@ -74,19 +79,17 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   Tiling tiling = plain_tiling(problem);
   const int box_rows = tallest_box(problem, tiling.keys);
 
-  const int64_t rows = int64_t{problem.q.pages} * problem.q.page_size * problem.group.value();
-  const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
-  const bool multicast =
-      box_rows > 0 && sms > 1 && rows / tiling.rows >= int64_t{kMinTilesToMulticast} * sequences;
+  const int shape = narrowest_shape(kShapes, problem);
+  const bool multicast = box_rows > 0 && sms > 1 && multicast_pays(problem, kShapes.at(shape));
   tiling.team = multicast ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.gang = multicast ? 1 : gang_size(problem, sms);
   // L2 is two halves, and a line that SMs of both halves read is kept in each.
   tiling.cached_keys =
-      hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * kElementBytes);
+      hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
-  return {.shape = narrowest_shape(kShapes, problem),
+  return {.shape = shape,
           .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
           .box_rows = box_rows,
           .merger = choose_merger(problem, schedule, submission),
@@ -100,6 +103,8 @@ std::string describe(const Choice& choice) {
   std::string work = "prefill and decode";
   if (choice.schedule.route == Route::line) work = "decode";
   if (choice.schedule.route == Route::tickets) work = "prefill";
+  if (shape.form == Form::fp8) work += " over an FP8 cache";
+  if (shape.form == Form::latent) work += " over a latent cache";
   std::string text = "wgmma " + work + ", widths " + to_string(shape.head_dim) + "/" +
                      to_string(shape.value_dim) + ", tiles of " + to_string(shape.tile_rows()) +
                      " x " + to_string(shape.block_keys) + ", ";

@@ -4,8 +4,8 @@
 // takes exponentials while the other consumers use the tensor cores:
 //
 //   tensor cores   | S0(n)  O0(n-1) | S1(n)  O1(n-1) | S0(n+1)  O0(n) |
-//   consumer 0     |        peaks   | weights(n)     |          peaks |
-//   consumer 1     | weights(n-1)   |        peaks   | weights(n)     |
+//   consumer 0     |                | weights(n)     |                |
+//   consumer 1     | weights(n-1)   |                | weights(n)     |
 //
 // The stream does not drain between items: an item's first scores share a step with the last
 // output product of the item before.
@@ -14,6 +14,8 @@
 #include <type_traits>
 
 #include "attention/forward/params.cuh"
+#include "attention/forward/scales.cuh"
+#include "attention/forward/tile_source.cuh"
 #include "attention/forward/work_queue.cuh"
 #include "attention/output.cuh"
 #include "attention/scores.cuh"
@@ -25,21 +27,25 @@ namespace pagewarp::gpu::fwd {
 
 template <class Config>
 class Consumer {
-  using T = typename Config::Element;
   static constexpr Shape kShape = Config::kShape;
   static constexpr bool kQueryInRegisters = kShape.query_home == QueryHome::registers;
+  /// ptxas fits each instruction into the registers that a thread starts with: 128 beside a
+  /// widener.
+  static constexpr int kOutputProducts = Config::kFp8Cache ? ceil_div(kShape.value_dim, 128) : 1;
 
  public:
-  PAGEWARP_DEVICE Consumer(const Params& params, SharedMemory<Config>& shared, int index)
+  PAGEWARP_DEVICE Consumer(const Params& params, SharedMemory<Config>& shared,
+                           Scales<Config>& scales, int index)
       : params_(params),
         shared_(shared),
         index_(index),
         items_(shared.queue.pipeline),
         queries_(shared.query_pipelines[index]),
-        keys_(shared.key_pipeline),
-        values_(shared.value_pipeline),
+        keys_(key_source(params, shared)),
+        values_(value_source(params, shared)),
         turn_(index),
-        softmax_(params.logits) {}
+        scales_(scales),
+        softmax_(scales.logits()) {}
 
   PAGEWARP_DEVICE void run() {
     turn_.open();
@@ -55,42 +61,50 @@ class Consumer {
   PAGEWARP_DEVICE int attend(int current) {
     // The first block has no output product to share its step with.
     begin(item(current));
-    const int key_stage = wait_for_tile(keys_);
+    const int key_stage = keys_.wait();
     turn_.take();
     auto scores_done = multiply_keys(key_stage);
     turn_.pass();
     scores_done.wait();
-    finish_scores(item(current), blocks_.begin, key_stage);
-    softmax_.start(scores_);
-    weights_.round_from(scores_);
+    release_keys(blocks_.begin, key_stage);
+    finish_scores(item(current), blocks_.begin);
+    softmax_.start(scores_, weights_);
 
     for (;;) {
       Accumulate accumulate = Accumulate::no;
 #pragma unroll 1
       for (int block = blocks_.begin + 1; block < blocks_.end; ++block) {
         Rescale rescale;
-        step(item(current), block, accumulate, [&] { rescale = softmax_.update(scores_); });
+        step(item(current), block, accumulate,
+             [&] { rescale = softmax_.update(scores_, weights_); });
         rescale.apply(output_);
         accumulate = Accumulate::yes;
       }
 
       PerRow<RowTotal> totals = softmax_.totals();
+      const Rescale descale = scales_.of_output();
       const int next = items_.wait();
       // Folding takes registers that the next item's scores would hold.
       const bool folds = item(current).prior_state != kNoState;
       if (folds || !has_rows(item(next))) {
-        const int value_stage = wait_for_tile(values_);
-        mma(output_, weights_, shared_.values[value_stage], accumulate);
-        values_.release_to_cluster(value_stage, params_.schedule.tiling.team);
+        const int value_stage = values_.wait();
+        multiply_values(value_stage, accumulate).wait();
+        values_.release(value_stage);
+        descale.apply(output_);
         if (folds) {
-          fold_prior_states(params_.problem, params_.states, item(current), first_row(), output_,
-                            totals);
+          const auto prior = [&](int r) {
+            return prior_total(params_.problem, params_.states, item(current),
+                               first_row() + fragment_row(r));
+          };
+          fold_prior_states(params_.problem, params_.states, item(current), first_row(), prior,
+                            output_, totals);
         }
         finish(current, totals);
         return next;
       }
       begin(item(next));
-      step(item(next), blocks_.begin, accumulate, [&] { softmax_.start(scores_); });
+      step(item(next), blocks_.begin, accumulate, [&] { softmax_.start(scores_, weights_); });
+      descale.apply(output_);
       finish(current, totals);
       current = next;
     }
@@ -100,41 +114,43 @@ class Consumer {
   PAGEWARP_DEVICE int stand_by(int current) {
 #pragma unroll 1
     for (int blocks = item(current).blocks.size(); blocks > 0; --blocks) {
-      keys_.release_to_cluster(keys_.wait(), params_.schedule.tiling.team);
+      keys_.release(keys_.wait());
       turn_.take();
       turn_.pass();
-      values_.release_to_cluster(values_.wait(), params_.schedule.tiling.team);
+      values_.release(values_.wait());
     }
     items_.release(current);
     return items_.wait();
   }
 
   PAGEWARP_DEVICE void finish(int current, const PerRow<RowTotal>& totals) {
-    write_output<T>(params_.problem, params_.states, item(current), first_row(), output_, totals);
+    write_output<typename Config::Out>(params_.problem, params_.states, item(current), first_row(),
+                                       output_, totals);
     items_.release(current);
   }
 
   /// Adds the block before to the output, and makes the weights of `block`.
   template <class Weigh>
   PAGEWARP_DEVICE void step(const WorkItem& item, int block, Accumulate accumulate, Weigh weigh) {
-    const int key_stage = wait_for_tile(keys_);
+    const int key_stage = keys_.wait();
     turn_.take();
     auto scores_done = multiply_keys(key_stage);
-    const int value_stage = wait_for_tile(values_);
-    auto output_done = mma_async(output_, weights_, shared_.values[value_stage], accumulate);
+    const int value_stage = values_.wait();
+    auto output_done = multiply_values(value_stage, accumulate);
     turn_.pass();
 
-    scores_done.wait(ExceptNewest<1>{});
-    finish_scores(item, block, key_stage);
-    weigh();
-
+    scores_done.wait(ExceptNewest<kOutputProducts>{});
+    release_keys(block, key_stage);
+    // The new weights take the registers of the old. Releasing in the same basic block as they are
+    // made, after the mask's branch, would make ptxas hold all the exponentials until the end.
     output_done.wait();
-    values_.release_to_cluster(value_stage, params_.schedule.tiling.team);
-    weights_.round_from(scores_);
+    values_.release(value_stage);
+    finish_scores(item, block);
+    weigh();
   }
 
   PAGEWARP_DEVICE auto multiply_keys(int stage) {
-    const auto keys = transposed(shared_.keys[stage]);
+    const auto keys = transposed(keys_[stage]);
     if constexpr (kQueryInRegisters) {
       return mma_async(scores_, query_, keys, Accumulate::no);
     } else {
@@ -142,39 +158,41 @@ class Consumer {
     }
   }
 
-  /// Hands back the tiles that the scores were made from, and applies the softcap and the mask.
-  PAGEWARP_DEVICE void finish_scores(const WorkItem& item, int block, int key_stage) {
-    keys_.release_to_cluster(key_stage, params_.schedule.tiling.team);
-    if (!kQueryInRegisters && block == blocks_.end - 1) queries_.release(0);
-
-    if (params_.logits.shape != LogitMap::Shape::none) shape_scores(scores_, params_.logits);
-    if (!unmasked_blocks_.contains(block)) {
-      const int first_key = block * kShape.block_keys;
-      PAGEWARP_UNROLL
-      for (int r = 0; r < kRowsPerThread; ++r) {
-        const Range keys = item.visible(params_.problem, first_row() + fragment_row(r));
-        mask_row(scores_, r, {keys.begin - first_key, keys.end - first_key});
-      }
+  PAGEWARP_DEVICE auto multiply_values(int stage, Accumulate accumulate) {
+    constexpr int kColumns = kShape.value_dim / kOutputProducts;
+    PAGEWARP_UNROLL
+    for (int first = 0; first < kShape.value_dim; first += kColumns) {
+      const auto values = transposed(transposed(values_[stage]).template rows<kColumns>(first));
+      static_cast<void>(
+          mma_async(output_.template columns<kColumns>(first), weights_, values, accumulate));
     }
+    return PendingMma(output_);
+  }
+
+  /// Hands back the tiles that the scores were made from.
+  PAGEWARP_DEVICE void release_keys(int block, int key_stage) {
+    keys_.release(key_stage);
+    if (!kQueryInRegisters && block == blocks_.end - 1) queries_.release(0);
+  }
+
+  /// Applies the softcap and the masks.
+  PAGEWARP_DEVICE void finish_scores(const WorkItem& item, int block) {
+    if (scales_.logits().shape != LogitMap::Shape::none) shape_scores(scores_, scales_.logits());
+    if (!unmasked_blocks_.contains(block))
+      mask_block(scores_, params_.problem, item, first_row(), block);
   }
 
   PAGEWARP_DEVICE void begin(const WorkItem& item) {
     blocks_ = item.blocks;
     unmasked_blocks_ = item.unmasked_blocks;
     queries_.wait();
+    scales_.begin(shared_, index_);
     if constexpr (kQueryInRegisters) {
       query_.load(shared_.queries[index_]);
       queries_.release(0);
     } else {
       fence_tile_writes();
     }
-  }
-
-  template <int kStages>
-  PAGEWARP_DEVICE int wait_for_tile(PipelineReader<kStages>& reader) {
-    const int stage = reader.wait();
-    if (params_.path == LoadPath::gather) fence_tile_writes();
-    return stage;
   }
 
   PAGEWARP_DEVICE const QueuedItem& item(int stage) const { return shared_.queue.items[stage]; }
@@ -189,8 +207,8 @@ class Consumer {
 
   PipelineReader<WorkQueue::kStages> items_;
   PipelineReader<1> queries_;
-  PipelineReader<kShape.key_stages> keys_;
-  PipelineReader<kShape.value_stages> values_;
+  KeySource<Config> keys_;
+  ValueSource<Config> values_;
   std::conditional_t<kShape.turns == Turns::rotating, RotatingTurn<kShape.consumers>, FreeTurn>
       turn_;
 
@@ -198,10 +216,13 @@ class Consumer {
   Range blocks_;
   Range unmasked_blocks_;
 
-  RegisterTile<T, kShape.head_dim> query_;  ///< Unused if the queries stay in shared memory.
+  RegisterTile<typename Config::Query, kShape.head_dim>
+      query_;  ///< Unused if the queries stay in shared memory.
   Accumulator<kShape.block_keys> scores_;
-  RegisterTile<T, kShape.block_keys> weights_;
+  RegisterTile<typename Config::Weight, kShape.block_keys> weights_;
   Accumulator<kShape.value_dim> output_;
+  Scales<Config>&
+      scales_;  ///< Not a member: one that `softmax_` pointed to would pin this object to memory.
   Softmax softmax_;
 };
 

@@ -1,16 +1,17 @@
 // The forward kernel, for prefill and decode alike: persistent, one CTA an SM, with one producer
-// warpgroup and two or three consumers. Under multicast two CTAs form a team, on neighbouring
-// tiles.
+// warpgroup, two or three consumers, and for an FP8 cache a widener. Under multicast two CTAs form
+// a team, on neighbouring tiles.
 #pragma once
 
-#include <array>
-#include <utility>
+#include <cstddef>
 
 #include "attention/forward/consumer.cuh"
 #include "attention/forward/last_share.cuh"
 #include "attention/forward/launch.hpp"
 #include "attention/forward/params.cuh"
 #include "attention/forward/producer.cuh"
+#include "attention/forward/wide_consumer.cuh"
+#include "attention/forward/widener.cuh"
 #include "runtime/cuda.hpp"
 
 namespace pagewarp::gpu::fwd {
@@ -22,11 +23,35 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
   const int team = params.schedule.tiling.team;
   const int fill_arrivals = params.path == LoadPath::gather ? Gather::kArrivals : Tma::kArrivals;
 
-  for (auto& pipeline : shared.query_pipelines) pipeline.init(Gather::kArrivals, kWarpgroupWarps);
-  shared.key_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
-  shared.value_pipeline.init(fill_arrivals, team * Config::kConsumerWarps);
-  shared.queue.init(kLoaderWarps + Config::kConsumerWarps, team);
+  for (auto& pipeline : shared.query_pipelines)
+    pipeline.init(kQueryArrivals<Config>, kWarpgroupWarps);
+  if constexpr (Config::kSplitsColumns) {
+    init_wide_pipelines(shared, fill_arrivals, team);
+  } else {
+    const auto readers = [](bool widened) {
+      return widened ? Config::kWidenerWarps : Config::kConsumerWarps;
+    };
+    shared.key_pipeline.init(fill_arrivals, team * readers(Config::kWidensKeys));
+    shared.value_pipeline.init(fill_arrivals, team * readers(Config::kFp8Cache));
+  }
+  if constexpr (Config::kFp8Cache) {
+    shared.widened_key_pipeline.init(Config::kWidenerWarps, Config::kConsumerWarps);
+    shared.widened_value_pipeline.init(Config::kWidenerWarps, Config::kConsumerWarps);
+  }
+  shared.queue.init(kLoaderWarps + Config::kConsumerWarps + Config::kWidenerWarps, team);
   fence_barrier_init();
+}
+
+template <class Config>
+PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared, int index) {
+  if constexpr (!Config::kSplitsColumns) {
+    Scales<Config> scales(params);
+    Consumer<Config>(params, shared, scales, index).run();
+  } else if (index == 0) {
+    Scorer<Config>(params, shared).run();
+  } else {
+    Follower<Config>(params, shared).run();
+  }
 }
 
 template <class Config>
@@ -58,11 +83,14 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   if (warp < kWarpgroupWarps) {
     ptx::shrink_registers<Config::kProducerRegisters>();
     produce(params, shared, warp);
+  } else if (Config::kFp8Cache && warp >= kWarpgroupWarps + Config::kConsumerWarps) {
+    ptx::shrink_registers<Config::kProducerRegisters>();
+    if constexpr (Config::kFp8Cache) widen_tiles(params, shared);
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
-    Consumer<Config>(params, shared, warp / kWarpgroupWarps - 1).run();
+    consume(params, shared, warp / kWarpgroupWarps - 1);
     if (params.merger == Merger::last_share) {
-      merge_if_last<Config>(params, shared.queue.share.edges, warp - kWarpgroupWarps);
+      merge_if_last<Config>(params, shared.queue.share.edges);
     }
   }
 
@@ -80,14 +108,14 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
                 .merger = choice.merger,
                 .has_margin = choice.has_margin,
                 .problem = problem,
-                .logits = LogitMap::of(problem),
+                .logits = LogitMap::of(problem.scale, problem.softcap),
                 .schedule = schedule,
                 .plan = plan,
                 .states = {plan.states, schedule.state_floats, problem.v.width}};
   if (choice.path == LoadPath::tma) {
     const auto fetch = [&](const PagedTensor& tensor) {
       const size_t run_bytes =
-          schedule.tiling.gang * tensor.width * sizeof(typename Config::Element);
+          schedule.tiling.gang * tensor.width * sizeof(typename Config::Stored);
       return run_bytes % 256 == 0 ? L2Fetch::bytes_256 : L2Fetch::bytes_128;
     };
     params.key_map = encode_paged_tensor_map<typename Config::KeyTile::View>(
@@ -102,17 +130,17 @@ void launch_config(const Problem& problem, const Choice& choice, const DevicePla
       params, stream);
 }
 
-template <class T, size_t... kIndex>
-constexpr auto launchers(std::index_sequence<kIndex...>) {
-  return std::array{&launch_config<Config<T, kIndex>>...};
-}
-
-/// Instantiates every row of `kShapes` for `T`, and launches the chosen one.
-template <class T>
+/// Instantiates every row of `kShapes` that takes queries of type `Query`, and launches the chosen
+/// one.
+template <class Query, size_t kIndex = 0>
 void launch(const Problem& problem, const Choice& choice, const DevicePlan& plan,
             cudaStream_t stream) {
-  constexpr auto kLaunchers = launchers<T>(std::make_index_sequence<kShapes.size()>{});
-  kLaunchers[choice.shape](problem, choice, plan, stream);
+  if constexpr (sizeof(Query) == 2 || kShapes[kIndex].form == Form::fp8) {
+    if (choice.shape == kIndex)
+      return launch_config<Config<Query, kIndex>>(problem, choice, plan, stream);
+  }
+  if constexpr (kIndex + 1 < kShapes.size())
+    launch<Query, kIndex + 1>(problem, choice, plan, stream);
 }
 
 }  // namespace pagewarp::gpu::fwd

@@ -25,12 +25,13 @@ PAGEWARP_DEVICE void prepare_arrivals(const DevicePlan& plan, ShareEdges& edges)
   __syncwarp();
 }
 
-/// Every consumer calls it after its last item. `warp` counts from the first consumer's.
+/// Every consumer calls it after its last item.
 template <class Config>
-PAGEWARP_DEVICE void merge_if_last(const Params& params, ShareEdges& edges, int warp) {
+PAGEWARP_DEVICE void merge_if_last(const Params& params, ShareEdges& edges) {
   constexpr int kBarrier = 1 + Config::kShape.consumers;  // After those of the turns.
   constexpr int kThreads = Config::kConsumerWarps * kWarpThreads;
 
+  const int warp = uniform(fresh_thread_index() / kWarpThreads) - kWarpgroupWarps;
   ptx::named_barrier_sync(kBarrier, kThreads);
   Crossing& own = crossing_at(edges, lane_index());
   if (warp == 0 && lane_index() < kShareEdges && own.shares > 0) {
@@ -44,7 +45,7 @@ PAGEWARP_DEVICE void merge_if_last(const Params& params, ShareEdges& edges, int 
   for (int edge = 0; edge < kShareEdges; ++edge) {
     const Crossing& crossing = crossing_at(edges, edge);
     if (crossing.shares == 0) continue;
-    merge_rows<typename Config::Element, kSmallMergeBatch>(
+    merge_rows<typename Config::Out, kSmallMergeBatch>(
         params.problem, params.states, crossing.merge, warp, Config::kConsumerWarps);
   }
 }

@@ -1,4 +1,4 @@
-// The forward kernels' entry points, one translation unit for each element type.
+// The forward kernels' entry points, one translation unit for each type of queries.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,5 +13,7 @@ void launch_bfloat16(const Problem& problem, const Choice& choice, const DeviceP
                      cudaStream_t stream);
 void launch_float16(const Problem& problem, const Choice& choice, const DevicePlan& plan,
                     cudaStream_t stream);
+void launch_float8(const Problem& problem, const Choice& choice, const DevicePlan& plan,
+                   cudaStream_t stream);
 
 }  // namespace pagewarp::gpu::fwd

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "attention/forward/params.cuh"
+#include "attention/forward/scales.cuh"
 #include "attention/forward/scheduler.cuh"
 #include "pagewarp/device/paged_gather.cuh"
 #include "pagewarp/device/paged_tma.cuh"
@@ -16,30 +17,57 @@ inline constexpr int kLoaderWarps = 3;
 
 /// Gathers each consumer's rows. A TMA box would have to hold whole groups of heads, and would
 /// leave rows of the tile idle wherever the group size does not divide it.
+template <class View>
+PAGEWARP_DEVICE auto query_rows(const Problem& problem, const PagedTensor& tensor,
+                                const WorkItem& item, int first_row, int first_column) {
+  return PagedGather<View>::rows_at(tensor.width - first_column, [&](int row) -> const char* {
+    row += first_row;
+    if (row >= item.used_rows(problem)) return nullptr;
+    return item.query_in(tensor, problem, row) + first_column * sizeof(typename View::Element);
+  });
+}
+
+template <class Config>
+inline constexpr int kQueryArrivals =
+    kWarpThreads * (Config::kShape.form == Form::latent ? 1 + Config::kValueParts : 1) +
+    Config::kFp8Cache;
+
 template <class Config>
 PAGEWARP_DEVICE void load_queries(const Problem& problem, SharedMemory<Config>& shared) {
-  using Gather = PagedGather<typename Config::QueryTile::View>;
+  using View = typename Config::QueryTile::View;
   uint32_t parities = ~0U;  // A bit for each consumer.
   shared.queue.for_each([&](const QueuedItem& item) {
 #pragma unroll 1
-    for (int consumer = 0; consumer < Config::kShape.consumers; ++consumer) {
+    for (int consumer = 0; consumer < Config::QueryTile::kStages; ++consumer) {
       if (!item.has_rows_for(problem, consumer)) break;
-      const auto rows = Gather::rows_at(problem.q.width, [&](int row) -> const char* {
-        row += consumer * kFragmentRows;
-        return row < item.used_rows(problem) ? item.query(problem, row) : nullptr;
-      });
+      const auto rows = query_rows<View>(problem, problem.q, item, consumer * kFragmentRows, 0);
       Pipeline<1>& pipeline = shared.query_pipelines[consumer];
       pipeline.empty[0].wait(parities >> consumer & 1);
       parities ^= 1 << consumer;
-      Gather::load(shared.queries[consumer], rows, pipeline.full[0]);
+      PagedGather<View>::load(shared.queries[consumer], rows, pipeline.full[0]);
+
+      if constexpr (Config::kShape.form == Form::latent) {
+        using Part = typename SharedMemory<Config>::LatentQueryTile::View;
+#pragma unroll 1
+        for (int part = 0; part < Config::kValueParts; ++part) {
+          PagedGather<Part>::load(
+              shared.latent_queries[part],
+              query_rows<Part>(problem, problem.qv, item, 0, part * Part::kColumns),
+              pipeline.full[0]);
+        }
+      }
+      if constexpr (Config::kFp8Cache) {
+        shared.scales[consumer] = read_scales(problem, item);
+        pipeline.full[0].arrive_as_warp();
+      }
     }
   });
 }
 
 enum class Operand { keys, values };
 
-/// Streams the blocks of every item through one pipeline.
-template <Operand kOperand, class Loader, class Tile>
+/// Streams the blocks of every item through one pipeline, each as `kParts` tiles side by side.
+template <Operand kOperand, int kParts, class Loader, class Tile>
 PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader, Tile& tile,
                                    Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
   // Drawing and redeeming a ticket takes about as long as this many blocks.
@@ -47,7 +75,8 @@ PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader,
   // Tiles in flight on the line. More than HBM needs lets some SMs run ahead of the others, and the
   // shares then end far apart. A gather takes so long to issue that it needs a second one.
   constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
-  constexpr int kStreamedTiles = kIsTma && Tile::Layout::kBytes > 16 * 1024 ? 1 : 2;
+  constexpr int kStreamedTiles =
+      lesser(kParts * greater(32 * 1024 / Tile::Layout::kBytes, kIsTma ? 1 : 2), Tile::kStages);
   PipelineWriter writer(pipeline);
   queue.for_each([&](const QueuedItem& item) {
     const Sequence& sequence = item.sequence;
@@ -65,20 +94,24 @@ PAGEWARP_DEVICE void stream_blocks(const Problem& problem, const Loader& loader,
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       if (kOperand == Operand::keys && block == notice) queue.desk.give_notice();
-      const auto lookup = loader.look_up(origin);
+      auto lookup = loader.look_up(origin);
       origin.token += Tile::View::kRows;
-      if (streamed) writer.wait_for_all_but(kStreamedTiles - 1);
-      const auto [stage, full] = writer.acquire();
-      if constexpr (kIsTma) {
-        loader.load(tile[stage], lookup, full, policy);
-      } else {
-        loader.load(tile[stage], lookup, full);
+#pragma unroll 1
+      for (int part = 0; part < kParts; ++part) {
+        lookup.origin.column = part * Tile::View::kColumns;
+        if (streamed) writer.wait_for_all_but(kStreamedTiles - 1);
+        const auto [stage, full] = writer.acquire();
+        if constexpr (kIsTma) {
+          loader.load(tile[stage], lookup, full, policy);
+        } else {
+          loader.load(tile[stage], lookup, full);
+        }
       }
     }
   });
 }
 
-template <Operand kOperand, class Tile>
+template <Operand kOperand, int kParts, class Tile>
 PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
                                  Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
   using View = typename Tile::View;
@@ -86,12 +119,12 @@ PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
   if (params.path == LoadPath::gather) {
     const PagedGather<View> gather(kOperand == Operand::keys ? problem.k : problem.v,
                                    problem.page_table);
-    stream_blocks<kOperand>(problem, gather, tile, pipeline, queue);
+    stream_blocks<kOperand, kParts>(problem, gather, tile, pipeline, queue);
   } else {
     const PagedTensorMap& map = kOperand == Operand::keys ? params.key_map : params.value_map;
     const Multicast team{static_cast<uint16_t>((1 << params.schedule.tiling.team) - 1)};
     const PagedTmaLoader<View> tma(map, problem.page_table, team);
-    stream_blocks<kOperand>(problem, tma, tile, pipeline, queue);
+    stream_blocks<kOperand, kParts>(problem, tma, tile, pipeline, queue);
   }
 }
 
@@ -102,9 +135,10 @@ PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared,
   } else if (warp == 1) {
     load_queries(params.problem, shared);
   } else if (warp == 2) {
-    load_blocks<Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue);
+    load_blocks<Operand::keys, 1>(params, shared.keys, shared.key_pipeline, shared.queue);
   } else {
-    load_blocks<Operand::values>(params, shared.values, shared.value_pipeline, shared.queue);
+    load_blocks<Operand::values, Config::kValueParts>(params, shared.values, shared.value_pipeline,
+                                                      shared.queue);
   }
 }
 

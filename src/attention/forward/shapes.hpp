@@ -1,8 +1,10 @@
-// The one table of forward kernels. Each row is compiled for both element types, and a call runs
-// the first row that is wide enough.
+// The one table of forward kernels. A call runs the first row that serves it. Each row is compiled
+// for both 16-bit types of queries, and those with an FP8 cache for FP8 queries too.
 #pragma once
 
 #include <array>
+
+#include "plan/problem.hpp"
 
 namespace pagewarp::gpu::fwd {
 
@@ -13,28 +15,50 @@ enum class QueryHome { registers, shared };
 /// Whether the consumers issue their products in a fixed rotation.
 enum class Turns { free, rotating };
 
+enum class Form {
+  plain,
+  fp8,     ///< The same loop, behind a warpgroup that widens the cache's tiles.
+  wide,    ///< The consumers share 64 rows, and each has half of the output's columns.
+  latent,  ///< The same, and the values join in the scores.
+};
+
 struct Shape {
+  Form form;
   int head_dim;
   int value_dim;
-  int consumers;  ///< Warpgroups, of 64 query rows each.
+  int consumers;  ///< Warpgroups.
   int block_keys;
   int key_stages;
   int value_stages;
   QueryHome query_home;
   Turns turns;
 
-  constexpr int tile_rows() const { return 64 * consumers; }
+  constexpr bool splits_columns() const { return form == Form::wide || form == Form::latent; }
+  constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
+
+  bool serves(const Problem& problem) const {
+    return (form == Form::fp8) == problem.fp8_cache &&
+           (form == Form::latent) == problem.is_latent() && head_dim >= problem.k.width &&
+           value_dim >= problem.v.width;
+  }
 };
 
 // clang-format off
 inline constexpr std::array kShapes{
-    //    head value consumers keys  stages
-    Shape{  64,   64,    3,    128,  4, 4,  QueryHome::shared,    Turns::rotating},
-    Shape{  96,   96,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
-    Shape{ 128,  128,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
-    Shape{ 192,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::rotating},
-    Shape{ 192,  192,    2,     96,  2, 2,  QueryHome::shared,    Turns::rotating},
-    Shape{ 256,  256,    2,     80,  2, 2,  QueryHome::shared,    Turns::rotating},
+    //                 head value consumers keys  stages
+    Shape{Form::plain,   64,   64,    3,    128,  4, 4,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::plain,   96,   96,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
+    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
+    Shape{Form::plain,  192,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::plain,  192,  192,    2,     96,  2, 2,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::plain,   64,  256,    2,     80,  3, 3,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::plain,  256,  256,    2,     80,  2, 2,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::wide,    64,  512,    2,     64,  2, 2,  QueryHome::shared,    Turns::free},
+    Shape{Form::wide,   512,  512,    2,     64,  1, 1,  QueryHome::shared,    Turns::free},
+    Shape{Form::latent,  64,  512,    2,     64,  2, 2,  QueryHome::shared,    Turns::free},
+    Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::shared,    Turns::rotating},
+    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::free},
+    Shape{Form::fp8,    256,  256,    2,     48,  2, 2,  QueryHome::shared,    Turns::rotating},
 };
 // clang-format on
 

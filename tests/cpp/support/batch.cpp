@@ -96,9 +96,10 @@ BatchSpec random_spec(Random& random) {
 }
 
 Tiling random_tiles(Random& random, BatchSpec& spec) {
-  const int rows = random.pick({96, 128, 128, 192});
+  const int rows = random.pick({64, 96, 128, 128, 192});
   spec.value_dim = rows == 192 ? random.pick({8, 64}) : random.pick({8, 128, 256});
-  return {.rows = rows, .keys = random.pick({80, 96, 128}), .team = 1, .cached_keys = 0};
+  if (rows == 64) spec.value_dim = kMaxHeadDim;
+  return {.rows = rows, .keys = random.pick({48, 64, 80, 96, 128}), .team = 1, .cached_keys = 0};
 }
 
 Workers random_workers(Random& random, Tiling tiles, int kv_heads) {
