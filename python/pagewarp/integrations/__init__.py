@@ -1,0 +1,1 @@
+"""Back ends for other libraries. Importing one of these modules registers it."""

@@ -1,0 +1,86 @@
+"""Small random transformers models, and the bound that holds pagewarp to their eager results."""
+
+import copy
+
+import torch
+import transformers
+
+import pagewarp.integrations.transformers  # noqa: F401
+
+VOCABULARY = 96
+WINDOW = 8
+PRECISION = {"cpu": torch.float32, "cuda": torch.bfloat16}
+
+# Weights this large make attention far from uniform, so that a wrong mask shows.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "tie_word_embeddings": False,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 32},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 4},
+}
+WITH_EXPERTS = ("qwen3_moe", "gpt_oss")
+
+
+def models(family, device, **changes):
+    """The same weights three times: on pagewarp, eager in the same type, and eager in float32."""
+    dtype = PRECISION[device]
+    options = COMMON | FAMILIES[family] | changes
+    if family in WITH_EXPERTS:
+        # In 16 bits a near tie picks other experts, which would swamp the error being measured.
+        options["num_experts_per_tok"] = 2 if dtype == torch.float32 else 4
+    config = transformers.AutoConfig.for_model(family, **options)
+
+    def build(name, precision):
+        experts = {"experts_implementation": name} if family in WITH_EXPERTS else {}
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation=name, dtype=precision, **experts
+        )
+
+    torch.manual_seed(0)
+    ours, plain, exact = (
+        build("pagewarp", dtype),
+        build("eager", dtype),
+        build("eager", torch.float32),
+    )
+    for name, parameter in ours.named_parameters():
+        if name.endswith(("bias", "sinks")):
+            torch.nn.init.normal_(parameter, std=1.0 if name.endswith("sinks") else 0.2)
+    for model in plain, exact:
+        model.load_state_dict(ours.state_dict())
+    return [model.to(device).eval() for model in (ours, plain, exact)]
+
+
+def tokens(device, *shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(1, VOCABULARY, shape, generator=generator).to(device)
+
+
+def assert_as_accurate(ours, plain, exact):
+    """Each argument maps names to tensors. Errors are relative, in the Euclidean norm.
+
+    The bound is twice eager's largest error: that of one short tensor alone is mostly luck.
+    """
+
+    def error(result, name):
+        return ((result[name].float() - exact[name]).norm() / exact[name].norm()).item()
+
+    assert ours.keys() == exact.keys()
+    bound = max(2e-5, *(2 * error(plain, name) for name in exact))
+    assert bound < 0.5, "eager is too far off to judge by"
+    for name in exact:
+        assert error(ours, name) <= bound, name

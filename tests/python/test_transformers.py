@@ -1,0 +1,158 @@
+"""Whole models on pagewarp, against transformers' eager attention and experts."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from small_models import FAMILIES, assert_as_accurate, models, tokens
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def assert_trains_alike(trio, run_ours, run_eager=None):
+    """The `run`s give a model's logits, [tokens, vocabulary]."""
+    logits, gradients = [], []
+    for model, run in zip(trio, (run_ours, *[run_eager or run_ours] * 2), strict=True):
+        result = run(model.train())
+        torch.nn.functional.cross_entropy(
+            result.float(), tokens(result.device, len(result))
+        ).backward()
+        logits.append({"logits": result.detach()})
+        gradients.append({name: weight.grad for name, weight in model.named_parameters()})
+    assert_as_accurate(*logits)
+    assert_as_accurate(*gradients)
+
+
+def padding(device, spans, length):
+    index = torch.arange(length, device=device)
+    return torch.stack([(start <= index) & (index < end) for start, end in spans]).long()
+
+
+@every_family
+def test_a_full_batch_trains(device, family):
+    ids = tokens(device, 2, 37)
+    assert_trains_alike(models(family, device), lambda model: model(ids).logits.flatten(0, 1))
+
+
+@every_family
+def test_a_batch_padded_on_either_side_trains(device, family):
+    ids = tokens(device, 4, 37)
+    mask = padding(device, [(0, 37), (13, 37), (0, 20), (5, 30)], 37)
+    assert_trains_alike(
+        models(family, device), lambda model: model(ids, attention_mask=mask).logits[mask.bool()]
+    )
+
+
+def assert_packs(device, family, rows, with_offsets):
+    lengths = [21, 2, 13, 11, 25]
+    ids = tokens(device, sum(lengths))
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])
+    options = {"position_ids": positions.view(rows, -1), "use_cache": False}
+    if with_offsets:
+        offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+        options |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "use_cache": True}
+    assert_trains_alike(
+        models(family, device),
+        lambda model: model(ids.view(rows, -1), **options).logits.flatten(0, 1),
+        lambda model: torch.cat([model(part[None]).logits[0] for part in ids.split(lengths)]),
+    )
+
+
+@every_family
+def test_documents_packed_by_offsets_train_as_if_alone(device, family):
+    assert_packs(device, family, rows=1, with_offsets=True)
+
+
+# In transformers 5.17 gpt-oss makes its masks without the positions, for eager attention too.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
+def test_documents_packed_by_positions_train_as_if_alone(device, family):
+    assert_packs(device, family, rows=2, with_offsets=False)
+
+
+def test_float32_weights_train_under_autocast_and_checkpointing(device):
+    ours, plain, exact = (model.float() for model in models("llama", device))
+    ours.gradient_checkpointing_enable()
+    ids = tokens(device, 2, 37)
+
+    def run(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model is not exact):
+            return model(ids, use_cache=False).logits.flatten(0, 1)
+
+    assert_trains_alike((ours, plain, exact), run)
+
+
+@every_family
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@torch.no_grad()
+def test_generate_gives_the_logits_of_each_prompt_alone(device, family, cache):
+    ours, *eager = models(family, device)
+    starts, length, new = [0, 9, 12], 13, 10
+    result = ours.generate(
+        tokens(device, len(starts), length),
+        attention_mask=padding(device, [(start, length) for start in starts], length),
+        max_new_tokens=new,
+        do_sample=False,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    texts = [row[None, start:-1] for row, start in zip(result.sequences, starts, strict=True)]
+    assert_as_accurate(
+        {"logits": torch.stack(result.logits, 1)},
+        *({"logits": torch.cat([m(text).logits[:, -new:] for text in texts])} for m in eager),
+    )
+
+
+@torch.no_grad()
+def test_a_compiled_step_reads_a_static_cache(device):
+    """On a GPU, `generate` compiles this step unasked."""
+    ours, *eager = models("llama", device)
+    ids, mask = tokens(device, 2, 9), padding(device, [(0, 9), (4, 9)], 9)
+    cache = transformers.StaticCache(ours.config, max_cache_len=16)
+    ours(ids[:, :-1], mask[:, :-1], None, cache)
+    step = torch.compile(ours, backend="eager")(ids[:, -1:], mask, None, cache)
+    assert_as_accurate(
+        {"logits": step.logits}, *({"logits": m(ids, mask).logits[:, -1:]} for m in eager)
+    )
+
+
+@every_family
+def test_continuous_batching_picks_the_greedy_tokens(device, family, monkeypatch):
+    ours, plain, exact = models(family, device)
+    # With FlashAttention installed, transformers would move the model to it.
+    monkeypatch.setattr(
+        "transformers.generation.continuous_batching.continuous_api.is_flash_attn_3_available",
+        lambda **_: True,
+    )
+    # Without psutil, some releases take the CPU's free memory for 0.
+    monkeypatch.setattr(
+        "transformers.generation.continuous_batching.cache.get_device_and_memory_breakdown",
+        lambda: (torch.device(device), 2**30, 0, 0),
+        raising=False,
+    )
+    prompts = [tokens("cpu", length).tolist() for length in (3, 40, 11, 1)]
+    fields = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
+    page = "page_size" if "page_size" in fields else "block_size"
+    new = 10
+    # 16 tokens a step cut the long prompt up, and mix its parts with decoding rows.
+    results = ours.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(
+            num_blocks=64, max_batch_tokens=16, **{page: 8}
+        ),
+        progress_bar=False,
+    )
+    assert ours.config._attn_implementation == "pagewarp"
+    assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
+    for result in results.values():
+        assert len(result.generated_tokens) == new
+        text = torch.tensor([result.prompt_ids + result.generated_tokens], device=device)
+        with torch.no_grad():
+            rough, logits = (model(text[:, :-1]).logits[0, -new:] for model in (plain, exact))
+        # The best logit and the chosen one may each be off by twice eager's error.
+        shortfall = logits.amax(1) - logits.gather(1, text[0, -new:, None])[:, 0]
+        assert shortfall.max() <= max(2e-5, 4 * (rough - logits).abs().max())
