@@ -1,0 +1,124 @@
+"""Importing this offers "pagewarp" to `torch.nn.attention.activate_flash_attention_impl`.
+
+The functions here stand in for four operators of PyTorch, and so keep their arguments. PyTorch's
+tracers expect each result in the memory order of the input that it belongs to.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import register_flash_attention_impl
+
+import pagewarp
+from pagewarp import _ops
+
+__all__: list[str] = []
+
+_DISPATCH_KEY = "CUDA"
+
+
+def _options(
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    **others: object,
+) -> dict[str, Any]:
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}; expected 0, as pagewarp has no dropout")
+    for name, value in others.items():  # Each release of PyTorch adds some.
+        if value is not None:
+            raise ValueError(f"{name} is given; expected None while pagewarp is active")
+    sides = window_size_left, window_size_right
+    return {
+        "cu_seqlens_q": cum_seq_q,
+        "cu_seqlens_k": cum_seq_k,
+        "causal": is_causal,
+        "scale": scale,
+        "window": tuple(-1 if side is None else max(side, -1) for side in sides),
+    }
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, cum_seq_q: Tensor | None, cum_seq_k: Tensor | None,
+    max_q: int, max_k: int, dropout_p: float, is_causal: bool, return_debug_mask: bool,
+    **keywords: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if return_debug_mask:
+        raise ValueError("return_debug_mask is True; expected False while pagewarp is active")
+    options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **keywords)
+    with torch.no_grad():  # PyTorch's own autograd node calls `_backward`.
+        out, lse = pagewarp.attention(
+            q, k, v, max_seqlen_q=max_q, out=torch.empty_like(q), return_lse=True, **options
+        )
+    # Only dropout would read the generator's state.
+    rng_state, unused = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    return out, lse, rng_state, unused, q.new_empty(0)
+
+
+def _backward(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor,
+    cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, max_q: int, max_k: int, dropout_p: float,
+    is_causal: bool, rng_state: Tensor, unused: Tensor, **keywords: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **keywords)
+    forward = _ops.arguments(q=q, k=k, v=v, **options)
+    size = _ops.call(_ops.attention_backward_workspace_bytes, *forward)
+    workspace = q.new_empty(-(-size // 4), dtype=torch.int32)
+    # Autograd may hand over any layout, such as the single element that a sum expands.
+    dense = grad_out.is_contiguous() or grad_out.stride() == out.stride()
+    if not dense or grad_out.data_ptr() % 16:
+        grad_out = torch.empty_like(out).copy_(grad_out)
+    gradients = tuple(torch.empty_like(tensor) for tensor in (q, k, v))
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    given = out, lse.contiguous(), grad_out, None, deterministic
+    _ops.call(_ops.attention_backward_out, *forward, *given, *gradients, None, workspace)
+    return gradients
+
+
+def _swap_heads_and_tokens(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(tensor.transpose(1, 2) for tensor in tensors)
+
+
+def _sdpa_forward(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
+    return_debug_mask: bool = False, **keywords: Any,
+) -> tuple[object, ...]:  # fmt: skip
+    q, k, v = _swap_heads_and_tokens(query, key, value)
+    extents = None, None, q.shape[1], k.shape[1]
+    out, lse, *rest = _forward(
+        q, k, v, *extents, dropout_p, is_causal, return_debug_mask, **keywords
+    )
+    return out.transpose(1, 2), lse, *extents, *rest
+
+
+def _sdpa_backward(*arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    swapped: list[Any] = [*_swap_heads_and_tokens(*arguments[:5]), *arguments[5:]]
+    return _swap_heads_and_tokens(*_backward(*swapped, **keywords))
+
+
+class _Activation:
+    """Holds the operators until PyTorch calls `remove`."""
+
+    def __init__(self) -> None:
+        if reason := _ops.why_no_gpu():
+            raise RuntimeError(f"pagewarp cannot be activated: {reason}")
+        self._library = torch.library.Library("aten", "IMPL", _DISPATCH_KEY)
+        self._library.impl("_flash_attention_forward", _forward)
+        self._library.impl("_flash_attention_backward", _backward)
+        self._library.impl("_scaled_dot_product_flash_attention", _sdpa_forward)
+        self._library.impl("_scaled_dot_product_flash_attention_backward", _sdpa_backward)
+        # On Hopper PyTorch may prefer cuDNN, and would then never reach these operators.
+        self._had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def remove(self) -> None:
+        self._library._destroy()
+        torch.backends.cuda.enable_cudnn_sdp(self._had_cudnn)
+
+
+register_flash_attention_impl("pagewarp", register_fn=_Activation)

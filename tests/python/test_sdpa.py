@@ -1,0 +1,122 @@
+"""PyTorch's attention functions with pagewarp activated.
+
+PyTorch calls its flash operators for CUDA tensors only, so on the CPU the tests register the same
+functions for the CPU and call the operator. Equal bits show that pagewarp did the work.
+"""
+
+import inspect
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import attention as torch_attention
+from torch.nn.attention.varlen import varlen_attn
+
+import pagewarp
+from pagewarp import _ops
+from pagewarp.integrations import torch as integration
+
+
+def deactivate():
+    if hasattr(torch_attention, "restore_flash_attention_impl"):
+        torch_attention.restore_flash_attention_impl()
+    else:  # PyTorch 2.10 has no public way back.
+        torch_attention._registry._FLASH_ATTENTION_HANDLES.pop("pagewarp").remove()
+        torch_attention._registry._FLASH_ATTENTION_ACTIVE = None
+
+
+@pytest.fixture
+def active(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(integration, "_DISPATCH_KEY", "CPU")
+        monkeypatch.setattr(_ops, "why_no_gpu", lambda: None)
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch_attention.activate_flash_attention_impl("pagewarp")
+    yield
+    deactivate()
+    assert torch.backends.cuda.cudnn_sdp_enabled() == had_cudnn
+
+
+def sdpa(q, k, v, **options):
+    if q.is_cuda:
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, **options)[0]
+
+
+def randoms(device, *shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in shapes]
+
+
+def assert_same_bits(inputs, through_torch, direct):
+    """The tests' keys fit one block, so the order in which dQ is summed cannot vary."""
+    out, expected = through_torch(*inputs), direct(*inputs)
+    assert torch.equal(out, expected)
+    for grad in torch.randn_like(out), out.new_ones(()).expand_as(out):
+        gradients = (
+            torch.autograd.grad(y, inputs, grad, retain_graph=True) for y in (out, expected)
+        )
+        for name, ours, theirs in zip("qkv", *gradients, strict=True):
+            assert torch.equal(ours, theirs), name
+
+
+@pytest.mark.usefixtures("active")
+@pytest.mark.parametrize("token_major", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "kv_heads", "causal", "scale"), [(50, 4, True, None), (77, 2, False, 0.3)]
+)
+def test_sdpa_runs_on_pagewarp(device, token_major, queries, kv_heads, causal, scale):
+    inputs = randoms(device, (2, 4, queries, 64), *[(2, kv_heads, 50, 64)] * 2)
+    if token_major:
+        inputs = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs]
+
+    def direct(*tensors):
+        swapped = (x.transpose(1, 2) for x in tensors)
+        out = pagewarp.attention(*swapped, causal=causal, scale=scale, max_seqlen_q=queries)
+        return out.transpose(1, 2)
+
+    assert_same_bits(inputs, partial(sdpa, is_causal=causal, scale=scale), direct)
+    assert sdpa(*inputs).stride() == inputs[0].stride()
+
+
+@pytest.mark.usefixtures("active")
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (7, 0)])
+def test_varlen_attn_runs_on_pagewarp(device, window):
+    if "window_size" in inspect.signature(varlen_attn).parameters:
+        mask = {"window_size": window}
+    elif window[0] == -1:
+        mask = {"is_causal": window[1] == 0}
+    else:
+        pytest.skip("this PyTorch's varlen_attn has no window")
+    offsets = torch.tensor([0, 40, 43, 100], dtype=torch.int32, device=device)
+    assert_same_bits(
+        randoms(device, *[(100, 4, 64)] * 3),
+        lambda *qkv: varlen_attn(*qkv, offsets, offsets, 57, 57, **mask),
+        partial(
+            pagewarp.attention,
+            cu_seqlens_q=offsets,
+            cu_seqlens_k=offsets,
+            max_seqlen_q=57,
+            window=window,
+            causal=window[1] == 0,
+        ),
+    )
+
+
+@pytest.mark.usefixtures("active")
+def test_dropout_and_alibi_are_refused(device):
+    (x,) = randoms(device, (1, 4, 16, 64))
+    with pytest.raises(ValueError, match=r"dropout_p is 0\.5"):
+        sdpa(x, x, x, dropout_p=0.5)
+    slopes = torch.ones(16, device=device)
+    with pytest.raises(ValueError, match="alibi_slopes"):
+        torch.ops.aten._flash_attention_forward(
+            x, x, x, None, None, 4, 4, 0.0, False, False, alibi_slopes=slopes
+        )
+
+
+def test_activation_says_why_it_cannot(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="PyTorch sees no GPU"):
+        torch_attention.activate_flash_attention_impl("pagewarp")
+    assert torch_attention.current_flash_attention_impl() is None
