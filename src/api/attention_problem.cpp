@@ -230,7 +230,8 @@ class ProblemBuilder {
     problem_.tree = {.words = words.data<const uint64_t>(),
                      .page_stride = packed_queries() ? 0 : words.stride(0),
                      .token_stride = words.stride(-1),
-                     .keys = args_.tree_keys};
+                     .least_keys = args_.tree_keys,
+                     .most_keys = args_.tree_keys > 0 ? args_.tree_keys : kMaxTreeKeys};
   }
 
   void read_key_extents() {

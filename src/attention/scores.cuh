@@ -75,7 +75,8 @@ PAGEWARP_DEVICE void mask_block(Accumulator<kKeys>& scores, const Problem& probl
     const Range keys = item.visible(problem, first_row + fragment_row(r));
     mask_row(scores, r, {keys.begin - first_key, keys.end - first_key});
   }
-  if (problem.tree.words == nullptr) return;
+  if (problem.tree.words == nullptr) [[likely]]
+    return;
 
   const int first_bit =
       first_key - problem.tree.first_key(item.sequence.queries.length, item.sequence.keys);

@@ -44,7 +44,8 @@ struct Rescale {
 
   template <int kWidth>
   PAGEWARP_DEVICE void apply(Accumulator<kWidth>& output) const {
-    if (!needed) return;
+    if (!needed) [[likely]]
+      return;
     PAGEWARP_UNROLL
     for (int r = 0; r < kRowsPerThread; ++r) {
       PAGEWARP_UNROLL
@@ -53,7 +54,29 @@ struct Rescale {
   }
 };
 
+/// How a thread adds up its weights within one block. Across blocks it is always float32. float16
+/// takes half the instructions and errs by about 2^-11, which only FP8 queries can afford.
+enum class Summing { float32, float16 };
+
+/// The sum of the thread's row `r`, added as a tree.
+template <int kKeys>
+PAGEWARP_DEVICE float sum_in_float16(const RegisterTile<__half, kKeys>& weights, int r) {
+  constexpr int kPairs = kKeys / kQuadThreads / kRowsPerThread;
+  __half2 sums[kPairs];
+  PAGEWARP_UNROLL
+  for (int i = 0; i < kPairs; ++i)
+    sums[i] = reinterpret_cast<const __half2&>(weights.pairs[2 * i + r]);
+  PAGEWARP_UNROLL
+  for (int distance = 1; distance < kPairs; distance *= 2) {
+    PAGEWARP_UNROLL
+    for (int i = 0; i + distance < kPairs; i += 2 * distance)
+      sums[i] = __hadd2(sums[i], sums[i + distance]);
+  }
+  return __low2float(sums[0]) + __high2float(sums[0]);
+}
+
 /// The whole warp makes each call.
+template <Summing kSumming>
 class Softmax {
  public:
   PAGEWARP_DEVICE explicit Softmax(const LogitMap& map) : map_(map) {}
@@ -89,7 +112,7 @@ class Softmax {
     Rescale rescale;
     rescale.needed =
         __any_sync(kWholeWarp, any_far_ | (sums.of[0] > kMaxSum) | (sums.of[1] > kMaxSum));
-    if (rescale.needed) {
+    if (rescale.needed) [[unlikely]] {
       const PerRow<float> peaks = own_peaks(scores);
       PAGEWARP_UNROLL
       for (int r = 0; r < kRowsPerThread; ++r) {
@@ -135,6 +158,8 @@ class Softmax {
         ptx::pin(weights.pairs[c + r]);
       }
     }
+    if constexpr (kSumming == Summing::float16)
+      sums = {sum_in_float16(weights, 0), sum_in_float16(weights, 1)};
     return sums;
   }
 
@@ -149,7 +174,7 @@ class Softmax {
       bias_[r] = is_far(r) ? 0 : bias;
     }
     any_far_ = __any_sync(kWholeWarp, is_far(0) || is_far(1));
-    if (any_far_) {
+    if (any_far_) [[unlikely]] {
       PAGEWARP_UNROLL
       for (int r = 0; r < kRowsPerThread; ++r) {
         const float shift = is_far(r) ? reference_[r] : 0;

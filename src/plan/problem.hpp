@@ -51,7 +51,10 @@ struct TreeMask {
   const uint64_t* words = nullptr;  ///< Null for no such mask.
   int64_t page_stride = 0;
   int64_t token_stride = 0;
-  int keys = 0;  ///< 0 for as many as a sequence has queries.
+  // It covers as many of a sequence's last keys as that has queries, within these bounds. Both are
+  // 0 without words, which spares the planner a test.
+  int least_keys = 0;
+  int most_keys = 0;
 
   PAGEWARP_HOST_DEVICE uint64_t word(Slot slot) const {
     return words[slot.page * page_stride + slot.token * token_stride];
@@ -59,7 +62,7 @@ struct TreeMask {
 
   /// It is negative if the sequence has too few keys. Bits past the last key mean nothing.
   PAGEWARP_HOST_DEVICE int first_key(int queries, int sequence_keys) const {
-    return sequence_keys - (keys > 0 ? keys : lesser(queries, kMaxTreeKeys));
+    return sequence_keys - clamped(queries, least_keys, most_keys);
   }
 };
 

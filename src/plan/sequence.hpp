@@ -25,16 +25,10 @@ struct Sequence {
     return queries.length * problem.group.value();
   }
 
-  /// The keys that no tree mask can hide.
-  PAGEWARP_HOST_DEVICE int keys_before_tree(const Problem& problem) const {
-    return problem.tree.words == nullptr ? keys
-                                         : greater(problem.tree.first_key(queries.length, keys), 0);
-  }
-
   /// Whether all its queries see the whole of the promised prefix.
   PAGEWARP_HOST_DEVICE bool holds_prefix(const Problem& problem) const {
     return queries.length > 0 &&
-           lesser(keys - queries.length, keys_before_tree(problem)) >= problem.prefix.promised;
+           keys - greater(queries.length, problem.tree.least_keys) >= problem.prefix.promised;
   }
 
   /// Whether the prefix's pass has done this sequence's first keys. Queries within the prefix, and

@@ -99,9 +99,9 @@ PAGEWARP_HOST_DEVICE WorkItem make_work_item(const Problem& problem, const Sched
     const Range bottom = item.visible(problem, rows - 1);
     item.blocks =
         schedule.blocks_of({follows_prefix ? problem.prefix.keys : top.begin, bottom.end});
-    item.unmasked_blocks = {
-        schedule.block_keys.quotient_up(bottom.begin),
-        schedule.block_keys.quotient(lesser(top.end, sequence.keys_before_tree(problem)))};
+    const int tree = problem.tree.first_key(sequence.queries.length, sequence.keys);
+    item.unmasked_blocks = {schedule.block_keys.quotient_up(bottom.begin),
+                            schedule.block_keys.quotient(clamped(tree, 0, top.end))};
   }
   item.first_row += member * tiling.rows;
   if (follows_prefix) item.prior_state = prefix_state(problem, item);

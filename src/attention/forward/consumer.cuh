@@ -91,7 +91,7 @@ class Consumer {
         multiply_values(value_stage, accumulate).wait();
         values_.release(value_stage);
         descale.apply(output_);
-        if (folds) {
+        if (folds) [[unlikely]] {
           const auto prior = [&](int r) {
             return prior_total(params_.problem, params_.states, item(current),
                                first_row() + fragment_row(r));
@@ -141,12 +141,20 @@ class Consumer {
 
     scores_done.wait(ExceptNewest<kOutputProducts>{});
     release_keys(block, key_stage);
-    // The new weights take the registers of the old. Releasing in the same basic block as they are
-    // made, after the mask's branch, would make ptxas hold all the exponentials until the end.
-    output_done.wait();
-    values_.release(value_stage);
-    finish_scores(item, block);
-    weigh();
+    // The new weights take the registers of the old, so they wait for the output. Waiting after the
+    // masks lets ptxas start the exponentials under that product, which spills with 16-bit
+    // queries beside a widener.
+    if constexpr (Config::kWidensKeys) {
+      output_done.wait();
+      values_.release(value_stage);
+      finish_scores(item, block);
+      weigh();
+    } else {
+      finish_scores(item, block);
+      output_done.wait();
+      weigh();
+      values_.release(value_stage);
+    }
   }
 
   PAGEWARP_DEVICE auto multiply_keys(int stage) {
@@ -177,9 +185,13 @@ class Consumer {
 
   /// Applies the softcap and the masks.
   PAGEWARP_DEVICE void finish_scores(const WorkItem& item, int block) {
-    if (scales_.logits().shape != LogitMap::Shape::none) shape_scores(scores_, scales_.logits());
-    if (!unmasked_blocks_.contains(block))
+    const LogitMap& logits = scales_.logits();
+    if (logits.shape != LogitMap::Shape::none) [[unlikely]] {
+      shape_scores(scores_, logits);
+    }
+    if (!unmasked_blocks_.contains(block)) {
       mask_block(scores_, params_.problem, item, first_row(), block);
+    }
   }
 
   PAGEWARP_DEVICE void begin(const WorkItem& item) {
@@ -223,7 +235,7 @@ class Consumer {
   Accumulator<kShape.value_dim> output_;
   Scales<Config>&
       scales_;  ///< Not a member: one that `softmax_` pointed to would pin this object to memory.
-  Softmax softmax_;
+  Softmax<Config::kSumming> softmax_;
 };
 
 }  // namespace pagewarp::gpu::fwd

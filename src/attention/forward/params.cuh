@@ -12,6 +12,7 @@
 #include "attention/forward/work_queue.cuh"
 #include "attention/logits.hpp"
 #include "attention/row_state.cuh"
+#include "attention/softmax.cuh"
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/paged_tensor_map.cuh"
 #include "pagewarp/device/pipeline.cuh"
@@ -33,6 +34,8 @@ struct Config {
   /// Of the weights and the values when they are multiplied. e4m3 widens to float16 most cheaply.
   using Weight = std::conditional_t<kFp8Cache, __half, Query>;
   using Out = std::conditional_t<std::is_same_v<Query, Fp8>, __nv_bfloat16, Query>;
+  static constexpr Summing kSumming =
+      std::is_same_v<Query, Fp8> ? Summing::float16 : Summing::float32;
   static constexpr bool kWidensKeys = !std::is_same_v<Stored, Query>;
 
   static constexpr int kConsumerWarps = kShape.consumers * kWarpgroupWarps;

@@ -57,7 +57,7 @@ inline constexpr std::array kShapes{
     Shape{Form::wide,   512,  512,    2,     64,  1, 1,  QueryHome::shared,    Turns::free},
     Shape{Form::latent,  64,  512,    2,     64,  2, 2,  QueryHome::shared,    Turns::free},
     Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::shared,    Turns::rotating},
-    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::free},
+    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::rotating},
     Shape{Form::fp8,    256,  256,    2,     48,  2, 2,  QueryHome::shared,    Turns::rotating},
 };
 // clang-format on

@@ -17,7 +17,8 @@ class LoadedTiles {
 
   PAGEWARP_DEVICE int wait() {
     const int stage = reader_.wait();
-    if (params_.path == LoadPath::gather) fence_tile_writes();
+    if (params_.path == LoadPath::gather) [[unlikely]]
+      fence_tile_writes();
     return stage;
   }
 

@@ -184,7 +184,7 @@ class Scorer {
   KeySource<Config> keys_;
   ValueSource<Config> values_;
   PipelineWriter<1> handovers_;
-  Softmax softmax_;
+  Softmax<Config::kSumming> softmax_;
 };
 
 template <class Config>
