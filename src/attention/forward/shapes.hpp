@@ -48,7 +48,7 @@ inline constexpr std::array kShapes{
     //                 head value consumers keys  stages
     Shape{Form::plain,   64,   64,    3,    128,  4, 4,  QueryHome::shared,    Turns::rotating},
     Shape{Form::plain,   96,   96,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
-    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Turns::free},
+    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Turns::rotating},
     Shape{Form::plain,  192,  128,    2,    128,  2, 2,  QueryHome::shared,    Turns::rotating},
     Shape{Form::plain,  192,  192,    2,     96,  2, 2,  QueryHome::shared,    Turns::rotating},
     Shape{Form::plain,   64,  256,    2,     80,  3, 3,  QueryHome::shared,    Turns::rotating},
