@@ -1,6 +1,8 @@
 """pagewarp as a citizen of PyTorch: its operators, the compiler and autograd."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -24,9 +26,11 @@ def without_nan(call):
 
 
 def test_the_public_names():
-    public = {name for name in vars(pagewarp) if not name.startswith("_")}
+    """In a new interpreter, since a submodule that another test imports becomes a name too."""
+    code = "import pagewarp; print(*(name for name in vars(pagewarp) if name[0] != '_'))"
+    public = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     functions = {"append_kv", "attention", "grouped_mm", "merge_states", "plan"}
-    assert public - {"demo"} == functions | {"flash_attn"}
+    assert public == functions | {"flash_attn"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
 
 
