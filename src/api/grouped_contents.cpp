@@ -46,7 +46,7 @@ void validate_group(const gemm::Problem& problem, int group) {
     validate_matrix("a", problem.inputs, group, m, k);
     validate_matrix("b", transposed(problem.weights), group, k, n);
   }
-  validate_matrix("out", problem.out, group, m, problem.is_gated() ? n / 2 : n);
+  validate_matrix("out", problem.out, group, m, problem.result_features(n));
   const gemm::Operand& bias = problem.bias;
   if (bias.addresses != nullptr && bias.addresses[group] % bias.element_bytes != 0) {
     refuse("bias[", group, "] is ", std::showbase, std::hex, bias.addresses[group], std::dec,

@@ -83,7 +83,7 @@ class GroupedTile {
     const int end = lesser(feature + kGroupedSide, extents.features);
     group_ = group;
     tokens_ = {token, lesser(token + kGroupedSide, extents.tokens.end)};
-    results_ = problem_.is_gated() ? Range{feature / 2, end / 2} : Range{feature, end};
+    results_ = {problem_.result_features(feature), problem_.result_features(end)};
     features_ = {{feature, end}};
     if (problem_.activation == Activation::swiglu) {
       const int half = extents.features / 2;
