@@ -68,7 +68,7 @@ void attention_op(Stack& stack) {
 
 void describe_attention_op(Stack& stack) {
   AllArguments call{.stack = &stack};
-  stack.give(describe_attention(call.views()));
+  stack.give(as_bytes(describe_attention(call.views())));
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
   def("tracked_attention", all + ", bool deterministic", "(Tensor, Tensor)");
   def("append_and_attend", appending, "(Tensor, Tensor)");
   def("append_and_attend_out", appending + out, "Tensor");
-  def("describe_attention", all, "str");
+  def("describe_attention", all, "int[]");
 }
 
 // One kernel for every device, so that those without a back end are refused by argument name.

@@ -1,19 +1,21 @@
 // What this build is, for `pagewarp.__version__` and for saying why a GPU is not used.
 #include <torch/csrc/stable/library.h>
 
-#include <string>
+#include <cstdint>
+#include <vector>
 
 #include "pagewarp/build_info.hpp"
+#include "stack.hpp"
 
 namespace pagewarp::binding {
 namespace {
 
-std::string version_op() { return version(); }
+std::vector<int64_t> version_op() { return as_bytes(version()); }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(pagewarp, library) {
-  library.def("version() -> str");
+  library.def("version() -> int[]");
   library.def("built_with_cuda() -> bool");
 }
 

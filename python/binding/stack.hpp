@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tensors.hpp"
@@ -55,6 +56,9 @@ inline int32_t saturated(int64_t value) {
   using Limits = std::numeric_limits<int32_t>;
   return static_cast<int32_t>(std::clamp<int64_t>(value, Limits::min(), Limits::max()));
 }
+
+/// How an operator returns ASCII text, since PyTorch's tracers do not carry a string as a result.
+inline std::vector<int64_t> as_bytes(std::string_view text) { return {text.begin(), text.end()}; }
 
 /// An operator's function, in the form that `library.impl` takes.
 template <void (*kOperator)(Stack&)>

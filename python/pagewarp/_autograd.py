@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 
-# An operator, so that `torch.compile` can trace the backward pass and fail only if it is run.
+# An operator, so that `torch.compile` can trace the backward pass and fail only if it is run. A
+# compiled one is run with zeros for each result that the loss does not use, and those pass.
 @torch.library.custom_op("pagewarp::refuse_backward", mutates_args=())
 def _refuse_backward(grad: Tensor, reason: str) -> Tensor:
-    raise NotImplementedError(reason)
+    if grad.any():
+        raise NotImplementedError(reason)
+    return grad.new_zeros(())
 
 
 @_refuse_backward.register_fake
@@ -33,8 +36,8 @@ class _DependsOn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        never = _refuse_backward(grad, ctx.reason)
-        return None, None, *(never.expand(shape) for shape in ctx.shapes)
+        zero = _refuse_backward(grad, ctx.reason)
+        return None, None, *(zero.expand(shape) for shape in ctx.shapes)
 
 
 def is_wanted(*tensors: Tensor | None) -> bool:

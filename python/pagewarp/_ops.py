@@ -131,7 +131,7 @@ plan = _operator("plan")
 describe_attention = _query("describe_attention")
 attention_backward_workspace_bytes = _query("attention_backward_workspace_bytes")
 
-VERSION: str = torch.ops.pagewarp.version()
+VERSION: str = bytes(torch.ops.pagewarp.version()).decode()
 PLAN_SIZE: int = torch.ops.pagewarp.plan_size()
 
 
@@ -169,6 +169,11 @@ def arguments(
         given.get(argument.name, nothing.get(str(argument.type)))
         for argument in operator._schema.arguments
     )
+
+
+def kernel_name(**given: Any) -> str:
+    """Which kernel and load path `attention` takes for these arguments."""
+    return bytes(describe_attention(*arguments(**given))).decode()
 
 
 def window_sides(window: tuple[int, int]) -> tuple[int, int]:

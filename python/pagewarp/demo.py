@@ -86,7 +86,7 @@ def _main() -> None:
     print(f"batch   {len(decoding)} decoding requests and {len(prompts)} prompts")
     print(f"cache   {sum(step.keys):,} tokens in shuffled pages of {_PAGE}, bfloat16")
     print(f"heads   {_HEADS} over {_KV_HEADS} KV heads, {_DIM} wide")
-    print(f"kernel  {_ops.describe_attention(*_ops.arguments(**step.arguments))}")
+    print(f"kernel  {_ops.kernel_name(**step.arguments)}")
 
     exact = step.textbook(torch.float64)
     error, plain = ((out - exact).abs().max() for out in (step.run(), step.textbook(step.q.dtype)))

@@ -150,7 +150,7 @@ class Call:
         return pagewarp.attention(**self.arguments | changes)
 
     def describe(self):
-        return _ops.describe_attention(*_ops.arguments(**self.arguments))
+        return _ops.kernel_name(**self.arguments)
 
     def blank_out(self):
         return self.blank(*self.arguments["q"].shape[:-1], self.case.widths[1])

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 import pagewarp
 from memory import int32, randn, random_qkv
@@ -71,6 +70,10 @@ def tracked(case, *names):
     return with_leaves
 
 
+def an_unused_result(device):
+    return {"grad": torch.zeros(3, device=device), "reason": "why"}
+
+
 def nothing(_):
     return {}
 
@@ -93,6 +96,7 @@ CASES = {
     "merge_states": merging_a_list,
     "plan": planning,
     "plan_size": nothing,
+    "refuse_backward": an_unused_result,
     "tracked_attention": tracked(attending, "q", "k", "v"),
     "tracked_grouped_mm": tracked(multiplying, "a", "b"),
     "tracked_merge_states": tracked(merging, "outs", "lses"),
@@ -105,27 +109,10 @@ def test_every_operator_has_a_case():
     code = "import pagewarp, torch; print(*torch._C._dispatch_get_all_op_names())"
     names = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     ours = {name.removeprefix("pagewarp::") for name in names if name.startswith("pagewarp::")}
-    assert ours == {*CASES, "refuse_backward"}
+    assert ours == {*CASES}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_opcheck(device, name):
     operator = getattr(torch.ops.pagewarp, name).default
-    arguments = _ops.arguments(operator, **CASES[name](device))
-    if not str(operator._schema).endswith("-> str"):
-        torch.library.opcheck(operator, arguments)
-        return
-    # The last of opcheck's four tests cannot compare strings, so the answers are compared here.
-    others = "test_schema", "test_autograd_registration", "test_faketensor"
-    torch.library.opcheck(operator, arguments, test_utils=others)
-    with FakeTensorMode() as mode:
-        traced = operator(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in arguments))
-    assert traced == operator(*arguments)
-
-
-def test_the_operator_that_only_raises(device):
-    """`opcheck` needs a result, and this one's job is to have one only for a tracer."""
-    with FakeTensorMode():
-        assert torch.ops.pagewarp.refuse_backward(torch.ones(3, device=device), "why").shape == ()
-    with pytest.raises(NotImplementedError, match=r"^why$"):
-        torch.ops.pagewarp.refuse_backward(torch.ones(3, device=device), "why")
+    torch.library.opcheck(operator, _ops.arguments(operator, **CASES[name](device)))

@@ -136,6 +136,18 @@ def test_compiled_forward_works_and_backward_raises(device, with_out):
         out.sum().backward()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_result_that_the_loss_does_not_use_needs_no_backward(device, compiled):
+    def layer(q, k, v):
+        return q.square(), pagewarp.attention(q, k, v, page_table=table)
+
+    q, k, v = random_qkv((1, 9, 4, 64), (1, 40, 2, 64), device)
+    table = int32([[0]], device)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    run(q.requires_grad_(), k, v)[0].sum().backward()
+    assert torch.equal(q.grad, 2 * q)
+
+
 def test_autograd_notices_what_is_overwritten(device):
     q, k, v = random_qkv((1, 9, 2, 64), (1, 9, 2, 64), device)
     lse, empty = torch.zeros(1, 2, 9, device=device), int32([0], device)
