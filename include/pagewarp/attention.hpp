@@ -27,8 +27,8 @@ struct AttentionArgs {
   Tensor k{};
   Tensor v{};    ///< As `k`, with a width of its own.
   Tensor out{};  ///< As `q`, with the width of `v`. Every row is written.
-  Tensor
-      lse{};  ///< Optional, float32: [batch, heads, tokens], or [heads, tokens] if `q` is packed.
+  /// Optional, float32: [batch, heads, tokens], or [heads, tokens] if `q` is packed.
+  Tensor lse{};
 
   // Optional and int32. They are read on the device that holds `q`.
   Tensor cu_seqlens_q{};     ///< [batch + 1] offsets of the packed queries.
@@ -44,8 +44,8 @@ struct AttentionArgs {
   int64_t chunk = 0;  ///< If positive, a query sees only its own chunk of this many keys.
   std::optional<float> scale{};  ///< Multiplies q·k. The default is 1 / sqrt(dim).
   float softcap = 0;             ///< If positive, logits become softcap * tanh(logit / softcap).
-  Tensor
-      sinks{};  ///< Optional [heads], float32 or as `q`: a logit that only joins the softmax's sum.
+  /// Optional [heads], float32 or as `q`: a logit that only joins the softmax's sum.
+  Tensor sinks{};
 
   int32_t sm_margin = 0;  ///< SMs to leave free for other kernels.
   bool validate = false;  ///< Synchronise, and refuse a bad length, offset or page id by name.

@@ -18,6 +18,12 @@ enum class DType : int32_t {
   float8_e4m3 = 6
 };
 
+constexpr int element_bytes(DType dtype) {
+  if (dtype == DType::int64) return 8;
+  if (dtype == DType::float8_e4m3) return 1;
+  return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
+}
+
 /// Where a tensor lives: `kCpu`, or the ordinal of a CUDA device.
 using Device = int32_t;
 inline constexpr Device kCpu = -1;

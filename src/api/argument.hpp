@@ -23,12 +23,6 @@ std::string dtype_text(DType dtype);
 
 bool is_aligned(const void* address, int bytes);
 
-constexpr int element_bytes(DType dtype) {
-  if (dtype == DType::int64) return 8;
-  if (dtype == DType::float8_e4m3) return 1;
-  return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 4;
-}
-
 /// A tensor under the name by which the caller knows it. Check the rank or shape first, then the
 /// type, then the memory: each check relies on those before it.
 class Argument {

@@ -10,7 +10,6 @@
 #include <cstring>
 #include <vector>
 
-#include "api/argument.hpp"
 #include "cpu/backward_block.hpp"
 #include "cpu/backward_rows.hpp"
 #include "cpu/crew.hpp"

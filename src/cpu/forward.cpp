@@ -16,7 +16,7 @@ namespace pagewarp::cpu {
 namespace {
 
 // With no cached keys, each section is one KV head: a core's own cache seldom holds more.
-constexpr Tiling kTiling{.rows = kTileRows, .keys = kBlockKeys, .team = 1, .cached_keys = 0};
+constexpr Tiling kTiling{.rows = kTileRows, .keys = kBlockKeys};
 
 constexpr int kMaxTeams = 64;
 /// A piece reads its queries again and leaves states to merge, which fewer blocks would not repay.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "runtime/max_sms.hpp"
+
 namespace pagewarp::gemm {
 namespace {
 
@@ -50,7 +52,7 @@ Choice choose(const Problem& problem, int sms) {
                      .team = team,
                      .band_tiles = kBandTiles,
                      .streaming_tiles = streaming_tiles(problem, shape)},
-          .teams = std::min(sms, kMaxCtas) / team};
+          .teams = std::min(sms, kMaxSms) / team};
 }
 
 }  // namespace pagewarp::gemm

@@ -8,9 +8,6 @@
 
 namespace pagewarp::gemm {
 
-/// CTAs that can run at once: the SMs of a whole GH100. The workspace is laid out for this many.
-inline constexpr int kMaxCtas = 144;
-
 struct Choice {
   ShapeIndex shape;
   Tiling tiling;

@@ -10,41 +10,37 @@
 #include "gemm/scheduler.cuh"
 #include "gemm/storer.cuh"
 #include "pagewarp/device/tensor_map.cuh"
+#include "runtime/cta.cuh"
 #include "runtime/cuda.hpp"
 #include "runtime/table_row.hpp"
 
 namespace pagewarp::gemm {
 
-inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-// The most that fit: a CTA has 168 registers a thread.
-inline constexpr int kServerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+inline constexpr gpu::Roles kRoles{.consumers = kConsumers};
 
 template <class Config>
 PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared, int team) {
   const int tile_warps = kTileSlabs / Config::kConsumerSlabs * kWarpgroupWarps;
   shared.pipeline.init(1, team * tile_warps);
   for (auto& pipeline : shared.piece_pipelines) pipeline.init(1, kWarpgroupWarps);
-  shared.queue.init(kThreads / kWarpThreads - 1, team);
+  shared.queue.init(kRoles.threads() / kWarpThreads - 1, team);
   fence_barrier_init();
 }
 
 /// Only the scheduler waits for earlier grids: every other warp begins with an item from it.
 template <class Config>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kRoles.threads(), 1)
     grouped_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+  auto& shared = gpu::shared_memory<SharedMemory<Config>>();
 
-  // A grid that starts early waits on whatever SMs are free, which a margin is meant to prevent.
-  if (!params.has_margin) ptx::allow_next_grid();
+  gpu::allow_next_grid_unless(params.has_margin);
   if (threadIdx.x == 0) init_barriers(shared, params.tiling.team);
   __syncwarp();
   sync_cluster();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kServerRegisters>();
+    ptx::shrink_registers<kRoles.server_registers>();
     if (warp < kConsumers) {
       with_piece_view<typename Config::Element>(params.problem, [&](auto view) {
         Storer<Config, decltype(view)>(params.problem, shared, warp).run();
@@ -55,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       Scheduler(params, shared.queue).run();
     }
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kRoles.consumer_registers()>();
     Consumer<Config>(params, shared, warp / kWarpgroupWarps - 1).run();
   }
 
@@ -88,7 +84,7 @@ void launch_config(const Call& call) {
 
   gpu::launch_with_shared<grouped_kernel<Config>, SharedMemory<Config>>(
       {.ctas = choice.teams * choice.tiling.team,
-       .threads = kThreads,
+       .threads = kRoles.threads(),
        .cluster_ctas = choice.tiling.team},
       params, call.stream);
 }

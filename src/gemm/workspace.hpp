@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "gemm/choice.hpp"
+#include "runtime/max_sms.hpp"
 
 namespace pagewarp::gemm {
 
@@ -17,7 +17,7 @@ enum MapIndex { kInputMap, kWeightMap, kOutMap, kTileMaps };
 inline constexpr int kQueueStages = 4;
 
 struct alignas(128) DeviceWorkspace {
-  CUtensorMap maps[kMaxCtas][kQueueStages][kTileMaps];
+  CUtensorMap maps[kMaxSms][kQueueStages][kTileMaps];
   unsigned long long drawn;  ///< Tickets drawn so far, apart from those that teams start with.
 
   static constexpr size_t bytes() { return sizeof(DeviceWorkspace) + alignof(DeviceWorkspace); }

@@ -16,8 +16,8 @@ namespace pagewarp::gpu {
 struct DevicePlan {
   struct Counters {
     TicketCounters tickets;
-    bool beside_line;                          ///< For `redeem_ticket`.
-    uint64_t arrivals[Schedule::kMaxWorkers];  ///< For the tile that leaves each share.
+    bool beside_line;            ///< For `redeem_ticket`.
+    uint64_t arrivals[kMaxSms];  ///< For the tile that leaves each share.
   };
 
   Counters* counters;
@@ -38,8 +38,7 @@ struct DevicePlan {
     auto* first_round = reinterpret_cast<WorkItem*>(merges + Schedule::kMaxMerges);
     char* states = static_cast<char*>(workspace) + states_offset(problem);
     states += -reinterpret_cast<uintptr_t>(states) % kStateAlignment;
-    return {counters, merges, first_round,
-            reinterpret_cast<PlanEntry*>(first_round + Schedule::kMaxWorkers),
+    return {counters, merges, first_round, reinterpret_cast<PlanEntry*>(first_round + kMaxSms),
             reinterpret_cast<float*>(states)};
   }
 
@@ -47,8 +46,8 @@ struct DevicePlan {
   static constexpr size_t kStateAlignment = 32;
   /// The kernel reads a state at its own padded width.
   static constexpr size_t kOverreadBytes = kMaxHeadDim * sizeof(float);
-  static constexpr size_t kFixedBytes = sizeof(Counters) + sizeof(Merge) * Schedule::kMaxMerges +
-                                        sizeof(WorkItem) * Schedule::kMaxWorkers;
+  static constexpr size_t kFixedBytes =
+      sizeof(Counters) + sizeof(Merge) * Schedule::kMaxMerges + sizeof(WorkItem) * kMaxSms;
   static_assert(kFixedBytes % alignof(PlanEntry) == 0);
 
   static size_t states_offset(const Problem& problem) {

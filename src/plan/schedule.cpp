@@ -85,13 +85,13 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams) 
     if (problem.batch_invariant) {
       // These decide bits, so they follow from the widths and heads alone.
       schedule.most_segments = std::max(kSegmentsOfAllHeads / problem.k.heads, 1);
-      schedule.segment_states = budget / Schedule::kMaxWorkers - tiling.rows;
+      schedule.segment_states = budget / kMaxSms - tiling.rows;
       schedule.region_states =
           schedule.piece_states +
           std::min(schedule.segment_states, schedule.most_segments * schedule.piece_states);
     }
   }
-  const int all_regions = Schedule::kMaxWorkers * schedule.region_states;
+  const int all_regions = kMaxSms * schedule.region_states;
   schedule.ticket_states = schedule.line_states + all_regions;
   schedule.states = schedule.ticket_states;
 

@@ -15,15 +15,17 @@
 
 #include "plan/problem.hpp"
 #include "plan/sequence.hpp"
+#include "runtime/max_sms.hpp"
 
 namespace pagewarp {
 
 /// How a back end cuts the problem.
 struct Tiling {
-  int rows;         ///< Query rows in a tile.
-  int keys;         ///< Keys in a block. Block n starts at key n * keys.
-  int team;         ///< Neighbouring tiles that walk the same key blocks together.
-  int cached_keys;  ///< Keys, with their values, that stay in the back end's cache together.
+  int rows;      ///< Query rows in a tile.
+  int keys;      ///< Keys in a block. Block n starts at key n * keys.
+  int team = 1;  ///< Neighbouring tiles that walk the same key blocks together.
+  /// Keys, with their values, that stay in the back end's cache together.
+  int cached_keys = 0;
   /// Neighbouring KV heads that walk the line together: a power of two that divides their number.
   int gang = 1;
   /// The pieces that a merge folds in the time of one block, or 0 to take merges as free.
@@ -37,11 +39,9 @@ enum class Route { line, tickets, both };
 
 /// What the host settles, without seeing a length.
 struct Schedule {
-  /// Tiles that can run at once: the SMs of a whole GH100. The workspace is laid out for this many.
-  static constexpr int kMaxWorkers = 144;
   /// Tiles that may be pieces of tickets.
-  static constexpr int kMaxTicketPieces = 2 * kMaxWorkers;
-  static constexpr int kMaxMerges = kMaxWorkers + kMaxTicketPieces;
+  static constexpr int kMaxTicketPieces = 2 * kMaxSms;
+  static constexpr int kMaxMerges = kMaxSms + kMaxTicketPieces;
 
   Tiling tiling;
   int teams;
@@ -100,7 +100,7 @@ struct Schedule {
   }
 };
 
-/// `teams` is at least the gang, and at most `kMaxWorkers` tiles. The array of states depends on
+/// `teams` is at least the gang, and at most `kMaxSms` tiles. The array of states depends on
 /// neither it nor the team and gang, and takes under 64 MiB plus eight tokens' states a sequence.
 Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams);
 

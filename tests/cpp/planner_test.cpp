@@ -96,7 +96,7 @@ TEST(Planner, HardBatchesAddUpForEveryNumberOfTeams) {
       workers.tiling.team = team;
       workers.tiling.gang = gang;
       if (spec.kv_heads % gang != 0) continue;
-      for (workers.teams = gang; workers.teams * team <= Schedule::kMaxWorkers; ++workers.teams) {
+      for (workers.teams = gang; workers.teams * team <= kMaxSms; ++workers.teams) {
         ASSERT_TRUE(adds_up(spec, batch, Simulation(batch, workers)))
             << "batch " << &spec - specs.data() << ", " << workers.teams << " teams of " << team
             << " in gangs of " << gang;

@@ -8,15 +8,13 @@
 #include "attention/backward/narrow_consumer.cuh"
 #include "attention/backward/producer.cuh"
 #include "attention/backward/wide_consumer.cuh"
+#include "runtime/cta.cuh"
 #include "runtime/cuda.hpp"
 #include "runtime/table_row.hpp"
 
 namespace pagewarp::gpu::bwd {
 
-inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-// The most that fit: a CTA has 168 registers a thread.
-inline constexpr int kServerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+inline constexpr Roles kRoles{.consumers = kConsumers};
 
 template <class Config>
 PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
@@ -26,7 +24,7 @@ PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
   shared.logit_pipeline.init(Config::kTeam == 1 ? kConsumerWarps : 1, kTeamWarps);
   for (Barrier& handed : shared.weights_handed) handed.init(kWarpgroupWarps);
   shared.sum_pipeline.init(kConsumerWarps, 1);
-  shared.queue.init(kThreads / kWarpThreads - 1, Config::kTeam);
+  shared.queue.init(kRoles.threads() / kWarpThreads - 1, Config::kTeam);
   fence_barrier_init();
 }
 
@@ -42,10 +40,9 @@ PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared,
 }
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kRoles.threads(), 1)
     backward_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+  auto& shared = shared_memory<SharedMemory<Config>>();
 
   if (threadIdx.x == 0) init_barriers(shared);
   __syncwarp();
@@ -54,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kServerRegisters>();
+    ptx::shrink_registers<kRoles.server_registers>();
     if (warp < kAdders) {
       Adder<Config>(params, shared, warp).run();
     } else if (warp == kAdders) {
@@ -63,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       schedule(params, shared.queue, Config::kTeam);
     }
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kRoles.consumer_registers()>();
     consume(params, shared, warp / kWarpgroupWarps - 1);
   }
 
@@ -85,7 +82,7 @@ void launch_config(const Call& call, cudaStream_t stream) {
                 whole_tile_map<typename Config::GradOutTile>(problem.grad_out)};
   launch_with_shared<backward_kernel<Config>, SharedMemory<Config>>(
       {.ctas = call.tiling.workers * Config::kTeam,
-       .threads = kThreads,
+       .threads = kRoles.threads(),
        .cluster_ctas = Config::kTeam},
       params, stream);
 }

@@ -9,21 +9,19 @@
 #include "attention/decode/softmax.cuh"
 #include "attention/forward/params.cuh"
 #include "attention/forward/work_queue.cuh"
+#include "runtime/cta.cuh"
 
 namespace pagewarp::gpu::decode {
 
 using fwd::Fp8;
 using fwd::Params;
 
-/// The producers and one consumer.
-inline constexpr int kThreads = 2 * kWarpgroupThreads;
-/// So that the next call's CTA can get ready beside this one.
-inline constexpr int kCtasPerSm = 2;
+/// Half an SM, so that the next call's CTA can get ready beside this one. The producers need their
+/// registers to merge.
+inline constexpr Roles kRoles{.consumers = 1, .server_registers = 112, .ctas_per_sm = 2};
+inline constexpr int kThreads = kRoles.threads();
 /// What that leaves each of an SM's 228 KiB, of which CUDA takes 1 KiB a CTA.
-inline constexpr size_t kSharedBytes = (228 / kCtasPerSm - 1) * 1024;
-/// They average the 128 that a thread starts with. The producers need theirs to merge.
-inline constexpr int kProducerRegisters = 112;
-inline constexpr int kConsumerRegisters = 144;
+inline constexpr size_t kSharedBytes = (228 / kRoles.ctas_per_sm - 1) * 1024;
 
 template <class Query_, int kShapeIndex>
 struct Config {

@@ -10,6 +10,7 @@
 #include "attention/forward/head_start.cuh"
 #include "attention/forward/last_share.cuh"
 #include "attention/forward/producer.cuh"
+#include "attention/forward/set_up.cuh"
 #include "runtime/cuda.hpp"
 #include "runtime/table_row.hpp"
 
@@ -63,22 +64,16 @@ PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared,
 }
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+__global__ void __launch_bounds__(kThreads, kRoles.ctas_per_sm)
     decode_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+  auto& shared = shared_memory<SharedMemory<Config>>();
   fwd::WorkQueue& queue = shared.queue;
   const auto prefetch = [&](const WorkItem& item, int stretch, int threads) {
     fwd::prefetch_keys<typename Config::Stored, Config::kShape.width, Config::kShape.block_keys>(
         params.problem, item, stretch, threads);
   };
 
-  // A grid that starts early waits on whatever SMs are free, which a margin is meant to prevent.
-  if (!params.has_margin) ptx::allow_next_grid();
-  // The last threads, which are the least likely to have a sequence to look at.
-  if (threadIdx.x == kThreads - 1) init_barriers(params, shared);
-  if (threadIdx.x == kThreads - 1 - kWarpThreads) params.prefetch_maps();
-  __syncwarp();
+  fwd::set_up_cta<kThreads>(params, [&] { init_barriers(params, shared); });
   const KnownCall<Config> call(params);
   fwd::ShareFinder(call.problem, call.schedule, queue).run([&](const WorkItem& likely_first) {
     prefetch(likely_first, 0, kThreads);
@@ -86,10 +81,10 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<kRoles.server_registers>();
     produce(params, shared, warp);
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kRoles.consumer_registers()>();
     // The loaders begin with what is in L2 by now, so memory needs more to do meanwhile.
     if (queue.share.has_first_item) {
       prefetch(queue.items[0], 1, kWarpgroupThreads);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <numeric>
 
 #include "attention/decode/shapes.hpp"
@@ -68,13 +69,28 @@ Merger choose_merger(const Problem& problem, const Schedule& schedule, Submissio
   return few_rows && pays && tiling.team == 1 ? Merger::last_share : Merger::kernel;
 }
 
-Kernel kernel_for(const Problem& problem) {
-  const auto serves = [&](const decode::Shape& shape) { return shape.serves(problem); };
-  return std::ranges::any_of(decode::kShapes, serves) ? Kernel::decode : Kernel::general;
+/// A row of one kernel's table, and its tiles with no team, gang or cache.
+struct Row {
+  Kernel kernel;
+  int index;
+  Tiling tiling;
+};
+
+Row general_row(const Problem& problem) {
+  const int index = narrowest_shape(kShapes, problem);
+  const Shape& shape = kShapes.at(index);
+  return {Kernel::general, index, {.rows = shape.tile_rows(), .keys = shape.block_keys}};
 }
 
-const Shape& general_shape(const Problem& problem) {
-  return kShapes.at(narrowest_shape(kShapes, problem));
+Row row_for(const Problem& problem) {
+  constexpr int kPiecesPerBlock = 11;  // 16 pieces take 0.9 us, and a block from L2 0.6 us.
+  const int index = narrowest_shape(decode::kShapes, problem);
+  if (index == std::ssize(decode::kShapes)) return general_row(problem);
+  return {Kernel::decode,
+          index,
+          {.rows = decode::kTileRows,
+           .keys = decode::kShapes.at(index).block_keys,
+           .pieces_per_block = kPiecesPerBlock}};
 }
 
 std::string describe_work(const Choice& choice) {
@@ -98,31 +114,18 @@ std::string describe_work(const Choice& choice) {
 
 }  // namespace
 
-int prefix_block_keys(const Problem& problem) { return general_shape(problem).block_keys; }
+int prefix_block_keys(const Problem& problem) { return general_row(problem).tiling.keys; }
 
-Tiling plain_tiling(const Problem& problem) {
-  if (kernel_for(problem) == Kernel::decode) {
-    const decode::Shape& shape = decode::kShapes.at(narrowest_shape(decode::kShapes, problem));
-    constexpr int kPiecesPerBlock = 11;  // 16 pieces take 0.9 us, and a block from L2 0.6 us.
-    return {.rows = decode::kTileRows,
-            .keys = shape.block_keys,
-            .team = 1,
-            .cached_keys = 0,
-            .pieces_per_block = kPiecesPerBlock};
-  }
-  const Shape& shape = general_shape(problem);
-  return {.rows = shape.tile_rows(), .keys = shape.block_keys, .team = 1, .cached_keys = 0};
-}
+Tiling plain_tiling(const Problem& problem) { return row_for(problem).tiling; }
 
 Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission) {
-  int sms = std::min(hardware.sms - margin, Schedule::kMaxWorkers);
-  Tiling tiling = plain_tiling(problem);
+  int sms = std::min(hardware.sms - margin, kMaxSms);
+  auto [kernel, shape, tiling] = row_for(problem);
   const int box_rows = tallest_box(problem, tiling.keys);
 
-  const Kernel kernel = kernel_for(problem);
   const bool decodes = kernel == Kernel::decode;
   const bool multicast =
-      !decodes && box_rows > 0 && sms > 1 && multicast_pays(problem, general_shape(problem));
+      !decodes && box_rows > 0 && sms > 1 && multicast_pays(problem, kShapes.at(shape));
   tiling.team = multicast ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.gang = multicast ? 1 : gang_size(problem, sms);
@@ -132,8 +135,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
   return {.kernel = kernel,
-          .shape = decodes ? narrowest_shape(decode::kShapes, problem)
-                           : narrowest_shape(kShapes, problem),
+          .shape = shape,
           .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
           .box_rows = box_rows,
           .merger = decodes ? Merger::last_share : choose_merger(problem, schedule, submission),

@@ -12,6 +12,7 @@
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/pipeline.cuh"
 #include "pagewarp/device/tile.cuh"
+#include "runtime/cta.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -32,13 +33,11 @@ struct Config {
 
   static constexpr int kConsumerWarps = kShape.consumers * kWarpgroupWarps;
   static constexpr int kWidenerWarps = kFp8Cache ? kWarpgroupWarps : 0;
-  static constexpr int kThreads =
-      kWarpgroupThreads + (kConsumerWarps + kWidenerWarps) * kWarpThreads;
-
-  // The most that fit: a CTA has 168 registers a thread with three warpgroups, and 128 with four.
-  static constexpr int kProducerRegisters = kThreads == 3 * kWarpgroupThreads ? 40 : 32;
-  static constexpr int kWidenerRegisters = 48;
-  static constexpr int kConsumerRegisters = kShape.consumers == 3 ? 160 : kFp8Cache ? 216 : 232;
+  /// The widener is the helper. A fourth warpgroup leaves the producers fewer registers.
+  static constexpr Roles kRoles{.consumers = kShape.consumers,
+                                .server_registers = kShape.consumers == 3 || kFp8Cache ? 32 : 40,
+                                .helper_registers = kFp8Cache ? 48 : 0};
+  static constexpr int kThreads = kRoles.threads();
 
   /// A block's values come as this many tiles, side by side.
   static constexpr int kValueParts = kSplitsColumns ? kShape.consumers : 1;

@@ -11,6 +11,7 @@
 #include "attention/forward/last_share.cuh"
 #include "attention/forward/launch.hpp"
 #include "attention/forward/producer.cuh"
+#include "attention/forward/set_up.cuh"
 #include "attention/forward/wide_consumer.cuh"
 #include "attention/forward/widener.cuh"
 #include "runtime/cuda.hpp"
@@ -69,15 +70,9 @@ PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared,
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+  auto& shared = shared_memory<SharedMemory<Config>>();
 
-  // A grid that starts early waits on whatever SMs are free, which a margin is meant to prevent.
-  if (!params.has_margin) ptx::allow_next_grid();
-  // The last threads, which are the least likely to have a sequence to look at.
-  if (threadIdx.x == Config::kThreads - 1) init_barriers(params, shared);
-  if (threadIdx.x == Config::kThreads - 1 - kWarpThreads) params.prefetch_maps();
-  __syncwarp();
+  set_up_cta<Config::kThreads>(params, [&] { init_barriers(params, shared); });
   if (params.schedule.route == Route::tickets) {
     if (threadIdx.x == 0) shared.queue.share = {};
     __syncthreads();
@@ -91,13 +86,13 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<Config::kProducerRegisters>();
+    ptx::shrink_registers<Config::kRoles.server_registers>();
     produce(params, shared, warp);
   } else if (Config::kFp8Cache && warp >= kWarpgroupWarps + Config::kConsumerWarps) {
-    ptx::shrink_registers<Config::kWidenerRegisters>();
+    ptx::shrink_registers<Config::kRoles.helper_registers>();
     if constexpr (Config::kFp8Cache) widen_tiles(params, shared);
   } else {
-    ptx::grow_registers<Config::kConsumerRegisters>();
+    ptx::grow_registers<Config::kRoles.consumer_registers()>();
     consume(params, shared, warp / kWarpgroupWarps - 1);
     if (params.merger == Merger::last_share) {
       const Mergers consumers{

@@ -10,7 +10,7 @@
 namespace pagewarp::gpu::fwd {
 
 inline constexpr int kShareEdges = 2;
-static_assert(Schedule::kMaxWorkers <= ArrivalCounter::kMaxArrivals);
+static_assert(kMaxSms <= ArrivalCounter::kMaxArrivals);
 
 PAGEWARP_DEVICE Crossing& crossing_at(ShareEdges& edges, int edge) {
   return edge == 0 ? edges.entering : edges.leaving;

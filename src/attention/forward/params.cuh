@@ -36,13 +36,6 @@ struct Params {
   Schedule schedule;
   DevicePlan plan;
   States states;
-
-  PAGEWARP_DEVICE void prefetch_maps() const {
-    if (row_path == LoadPath::tma) ptx::prefetch_tensor_map(&query_map);
-    if (path != LoadPath::tma) return;
-    key_map.prefetch();
-    value_map.prefetch();
-  }
 };
 
 template <class Tile>

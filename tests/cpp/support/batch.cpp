@@ -106,7 +106,7 @@ Workers random_workers(Random& random, Tiling tiles, int kv_heads) {
   tiles.team = random.between(1, 2);
   tiles.gang = tiles.team == 1 && kv_heads % 2 == 0 ? random.between(1, 2) : 1;
   tiles.cached_keys = random.pick({0, 50'000, kMaxInt});
-  const int workers = random.pick({1, 3, 132, Schedule::kMaxWorkers, random.between(1, 143)});
+  const int workers = random.pick({1, 3, 132, kMaxSms, random.between(1, 143)});
   return {tiles, std::max(workers / tiles.team, tiles.gang)};
 }
 
