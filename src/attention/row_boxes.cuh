@@ -15,7 +15,7 @@ namespace pagewarp::gpu {
 /// The rows of the prefix's pass run on from page to page, which a box cannot.
 inline bool rows_fit_boxes(const Problem& problem) {
   return std::has_single_bit(static_cast<unsigned>(problem.group.value())) &&
-         !problem.prefix.is_this_pass && problem.q.has_rows();
+         (!problem.prefix.is_this_pass || problem.q.pages == 1) && problem.q.has_rows();
 }
 
 template <class View>

@@ -15,6 +15,8 @@ struct Mask {
   Divisor chunk{kUnbounded};
   bool chunked = false;
 
+  bool hides_nothing() const { return left == kUnbounded && right == kUnbounded && !chunked; }
+
   /// The keys that `query`, of `queries`, sees among `keys`. Neither end ever falls as the query
   /// rises, so the first and last rows of a tile bound all the others.
   PAGEWARP_HOST_DEVICE Range visible(int query, int queries, int keys) const {

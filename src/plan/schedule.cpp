@@ -1,6 +1,7 @@
 #include "plan/schedule.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/tickets.hpp"
 
@@ -37,8 +38,7 @@ int possible_rows(const Problem& problem) {
 
 Route choose_route(const Problem& problem, const Tiling& tiling) {
   if (expected_rows(problem) <= tiling.rows) return Route::line;
-  const bool ragged = problem.queries.packing == Packing::packed || problem.queries.used != nullptr;
-  return ragged && !problem.prefix.is_this_pass ? Route::both : Route::tickets;
+  return expects_equal_queries(problem) ? Route::tickets : Route::both;
 }
 
 /// False where `piece_count` can only be 1, which saves the launch that merges.
@@ -52,6 +52,19 @@ bool tickets_may_split(const Problem& problem, const Tiling& tiling, Route route
   return !uniform || tiles * kMinTicketPieces <= Schedule::kMaxTicketPieces;
 }
 
+/// Whether one stride leads through all the tensor's tokens.
+bool pages_run_on(const PagedTensor& tensor) {
+  return tensor.pages <= 1 || tensor.page_size == 1 ||
+         tensor.page_stride == tensor.page_size * tensor.token_stride;
+}
+
+PagedTensor as_one_page(PagedTensor tensor) {
+  if (tensor.page_size == 1) tensor.token_stride = tensor.page_stride;
+  tensor.page_size *= std::exchange(tensor.pages, 1);
+  tensor.page_stride = 0;
+  return tensor;
+}
+
 }  // namespace
 
 int expected_rows(const Problem& problem) {
@@ -61,6 +74,15 @@ int expected_rows(const Problem& problem) {
   if (problem.q.page_size <= problem.batch) return problem.group.value();
   if (problem.max_queries == 0) return possible;
   return std::min(problem.max_queries, problem.q.page_size) * problem.group.value();
+}
+
+bool expects_equal_queries(const Problem& problem) {
+  if (problem.prefix.is_this_pass) return true;
+  if (problem.queries.used != nullptr) return false;
+  if (problem.queries.packing != Packing::packed) return true;
+  // A wrong hint would keep a short sequence off the line, and so change its bits.
+  return !problem.batch_invariant &&
+         int64_t{problem.max_queries} * problem.batch == problem.q.page_size;
 }
 
 Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams) {
@@ -127,7 +149,11 @@ Problem with_usable_prefix(const Problem& problem, int block_keys) {
 Problem prefix_pass(const Problem& problem) {
   Problem pass = problem;
   pass.prefix.is_this_pass = true;
-  pass.q_page_size = Divisor(problem.q.page_size);
+  if (pages_run_on(pass.q) && pages_run_on(pass.qv)) {
+    pass.q = as_one_page(pass.q);
+    pass.qv = as_one_page(pass.qv);
+  }
+  pass.q_page_size = Divisor(pass.q.page_size);
   pass.mask = {};
   pass.tree = {};
   pass.start_hints = nullptr;

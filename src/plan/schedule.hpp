@@ -107,6 +107,9 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams);
 /// The most query rows that a sequence is expected to have for one KV head.
 int expected_rows(const Problem& problem);
 
+/// Whether all are expected to have that many.
+bool expects_equal_queries(const Problem& problem);
+
 /// Rounds the prefix down to whole blocks, or drops it where sharing cannot be right or cannot pay.
 /// Schedule only what this returns.
 Problem with_usable_prefix(const Problem& problem, int block_keys);

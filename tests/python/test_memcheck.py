@@ -24,6 +24,7 @@ CASES = {
     "narrow-tma": Case(RAGGED, widths=(8, 72), keys=16, strides="head_major"),
     "narrow-gather": Case(RAGGED, widths=(136, 40), keys=3, strides="halves"),
     "multicast": Case(LONG, (4, 1), (128, 128), causal=True),
+    "gather-in-halves": Case(LONG, (4, 1), (128, 128), keys=1, causal=True),
     "multicast-pages": Case(LONG, (4, 1), (256, 256), keys=16, causal=True),
 } | {f"split-{name}": case for name, case in SPLIT.items()}
 

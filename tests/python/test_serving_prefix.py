@@ -23,6 +23,8 @@ CASES = {
     "one-sequence": {"lengths": ((1, 1500),)},
     "dense": {"lengths": ((3, 1100), (1, 1500), (2, 2000)), "queries": "dense", "strides": "gaps"},
     "head-major": {"lengths": ((4, 1100),) * 3, "queries": "dense", "strides": "head_major"},
+    "dense-run": {"lengths": ((20, 1100),) * 3, "queries": "dense"},
+    "dense-gaps": {"lengths": DECODING * 9, "queries": "dense", "strides": "gaps"},
     "mixed": {"lengths": ((130, 1200), *DECODING, (60, 5500))},
     "wrong-hint": {"lengths": ((130, 1200), *DECODING), "max_seqlen_q": 1},
     "not-causal": {"lengths": ((5, 1100), (40, 1300)), "causal": False},
@@ -52,7 +54,7 @@ def test_every_kernel(device, widths, page):
     ("tokens", "width", "queries"), [(1, 64, "dense"), (1, 128, "packed"), (8, 128, "dense")]
 )
 def test_a_prefix_under_many_tiles(device, tokens, width, queries):
-    """The prefix's rows become tickets that are cut, and with eight tokens go to pairs of CTAs."""
+    """The prefix's rows become tickets that are cut, and go to teams if they are many or even."""
     batch = 70 if device == "cuda" else 25
     lengths = tuple((tokens, 3210 + 5 * n) for n in range(batch))
     case = Case(lengths, (4, 1), (width, width), queries, 16, causal=True, shared_prefix_len=3200)
@@ -60,7 +62,7 @@ def test_a_prefix_under_many_tiles(device, tokens, width, queries):
     call.check()
     if device == "cuda":
         assert "shared prefix" in call.describe()
-        assert ("multicast" in call.describe()) == (tokens == 8)
+        assert ("multicast" in call.describe()) == (tokens == 8 or width == 64)
 
 
 @pytest.mark.gpu

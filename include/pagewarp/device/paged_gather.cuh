@@ -66,6 +66,12 @@ class PagedGather {
 
   /// Starts the copies. `full` completes when the whole tile has landed.
   PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full) const {
+    start(tile, lookup);
+    full.arrive_after_copies();
+  }
+
+  /// The same with no barrier: each lane follows it with `ptx::cp_async_wait_all`.
+  PAGEWARP_DEVICE void start(View tile, const Lookup& lookup) const {
     const TileOrigin& origin = lookup.origin;
     Rows rows{.addresses = {}, .width = tensor_.width - origin.column};
     PAGEWARP_UNROLL
@@ -74,7 +80,7 @@ class PagedGather {
       const char* row = tensor_.row(slot, origin.head) + origin.column * sizeof(Element);
       rows.addresses[i] = tensor_.holds(slot.page) ? row : nullptr;
     }
-    load(tile, rows, full);
+    start(tile, rows);
   }
 
   /// For rows that no page table describes: `address_of(row)` gives each, or null for a dead one.
@@ -89,6 +95,12 @@ class PagedGather {
   }
 
   PAGEWARP_DEVICE static void load(View tile, const Rows& rows, Barrier& full) {
+    start(tile, rows);
+    full.arrive_after_copies();
+  }
+
+ private:
+  PAGEWARP_DEVICE static void start(View tile, const Rows& rows) {
     bool whole = rows.width >= View::kColumns;
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
@@ -101,10 +113,8 @@ class PagedGather {
       copy(tile, rows,
            [&](const char* row, int column) { return row == nullptr || column >= rows.width; });
     }
-    full.arrive_after_copies();
   }
 
- private:
   /// The lanes that copy a row together also look it up, so each shuffle names a constant lane.
   PAGEWARP_DEVICE static int own_row(int i) {
     const int lane = fresh_lane_index();

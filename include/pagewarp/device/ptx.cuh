@@ -72,6 +72,9 @@ PAGEWARP_DEVICE void cp_async_4(uint32_t destination, const void* source, bool z
       : "memory");
 }
 
+/// For this thread's own copies.
+PAGEWARP_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 PAGEWARP_DEVICE float4 load_if(bool condition, const float4* address, float4 otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
                : "+f"(otherwise.x), "+f"(otherwise.y), "+f"(otherwise.z), "+f"(otherwise.w)

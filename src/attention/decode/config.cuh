@@ -37,6 +37,9 @@ struct Config {
   /// A block's keys, and its values, come as `kParts` tiles side by side.
   static constexpr int kPartColumns = lesser(kShape.width, 128);
   static constexpr int kParts = kShape.width / kPartColumns;
+  static constexpr int kKeyParts = kParts;
+  static constexpr int kValueParts = kParts;
+  static constexpr bool kSharesGathers = false;
 
   using CacheTile = SharedTile<Stored, kShape.block_keys, kPartColumns, 3>;
   /// Narrow heads have the shortest items, and the room to load several items' queries ahead.

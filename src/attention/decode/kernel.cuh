@@ -55,11 +55,10 @@ PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared,
   } else if (warp == 1) {
     load_queries(params.problem, shared);
   } else if (warp == 2) {
-    fwd::load_blocks<Operand::keys, Config::kParts>(params, shared.keys, shared.key_pipeline,
-                                                    shared.queue);
+    fwd::load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue);
   } else {
-    fwd::load_blocks<Operand::values, Config::kParts>(params, shared.values, shared.value_pipeline,
-                                                      shared.queue);
+    fwd::load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline,
+                                              shared.queue);
   }
 }
 

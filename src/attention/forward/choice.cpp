@@ -17,9 +17,9 @@ namespace {
 /// A warp issues boxes one after another, and with fewer rows than this cannot keep up.
 constexpr int kMinBoxRows = 8;
 
-/// A team idles one CTA on a sequence's odd tile, and both walk the keys of either. Multicast wins
-/// that back only on sequences of at least this many tiles.
-constexpr int kMinTilesToMulticast = 16;
+/// A team idles one CTA on a sequence's odd tile, and both walk the keys of either. Shared loads
+/// win that back on sequences of at least this many tiles.
+constexpr int kMinTilesForTeams = 16;
 
 /// Twice what it takes to saturate HBM. The merge kernel gets the rest.
 constexpr int kStreamingSms = 128;
@@ -39,13 +39,26 @@ int tallest_box(const Problem& problem, int block_keys) {
   return rows % kMinBoxRows == 0 ? rows : 0;
 }
 
-/// The widest heads have tiles of only 64 rows, and loads that cost as much as the products. A team
-/// pays there as soon as a sequence has two tiles.
-bool multicast_pays(const Problem& problem, const Shape& shape) {
+/// Whether a team would waste nothing: every tile has a partner that sees nearly the same keys.
+bool tiles_pair_up(const Problem& problem, const Shape& shape) {
+  const int tiles = ceil_div(expected_rows(problem), shape.tile_rows());
+  const bool within_a_block = 2 * shape.tile_rows() <= shape.block_keys * problem.group.value();
+  return expects_equal_queries(problem) && tiles % 2 == 0 &&
+         (within_a_block || problem.mask.hides_nothing());
+}
+
+bool teams_pay(const Problem& problem, const Shape& shape) {
   const int64_t rows = int64_t{problem.q.pages} * problem.q.page_size * problem.group.value();
   const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
+  // The widest heads have tiles of only 64 rows, and loads that cost as much as the products.
   if (shape.splits_columns()) return rows > int64_t{shape.tile_rows()} * sequences;
-  return rows / shape.tile_rows() >= int64_t{kMinTilesToMulticast} * sequences;
+  return rows / shape.tile_rows() >= int64_t{kMinTilesForTeams} * sequences ||
+         tiles_pair_up(problem, shape);
+}
+
+bool has_late_keys(const Problem& problem, const Shape& shape) {
+  return expected_rows(problem) <= shape.tile_rows() ||
+         (tallest_box(problem, shape.block_keys) == 0 && teams_pay(problem, shape));
 }
 
 /// HBM is up to 7% faster when a token's heads, which lie side by side, are read at the same time.
@@ -77,9 +90,13 @@ struct Row {
 };
 
 Row general_row(const Problem& problem) {
-  const int index = narrowest_shape(kShapes, problem);
-  const Shape& shape = kShapes.at(index);
-  return {Kernel::general, index, {.rows = shape.tile_rows(), .keys = shape.block_keys}};
+  const auto* shape = std::ranges::find_if(kShapes, [&](const Shape& candidate) {
+    return candidate.serves(problem) &&
+           (candidate.timing == Serves::any_keys || has_late_keys(problem, candidate));
+  });
+  return {Kernel::general,
+          static_cast<int>(shape - kShapes.begin()),
+          {.rows = shape->tile_rows(), .keys = shape->block_keys}};
 }
 
 Row row_for(const Problem& problem) {
@@ -124,11 +141,12 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   const int box_rows = tallest_box(problem, tiling.keys);
 
   const bool decodes = kernel == Kernel::decode;
-  const bool multicast =
-      !decodes && box_rows > 0 && sms > 1 && multicast_pays(problem, kShapes.at(shape));
-  tiling.team = multicast ? 2 : 1;
+  const bool in_teams = !decodes && sms > 1 && teams_pay(problem, kShapes.at(shape)) &&
+                        (box_rows > 0 || kShapes.at(shape).can_share_gathers());
+  const LoadPath gather = in_teams ? LoadPath::team_gather : LoadPath::gather;
+  tiling.team = in_teams ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
-  tiling.gang = multicast ? 1 : gang_size(problem, sms);
+  tiling.gang = in_teams ? 1 : gang_size(problem, sms);
   // L2 is two halves, and a line that SMs of both halves read is kept in each.
   tiling.cached_keys =
       hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
@@ -136,7 +154,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
   return {.kernel = kernel,
           .shape = shape,
-          .path = box_rows > 0 ? LoadPath::tma : LoadPath::gather,
+          .path = box_rows > 0 ? LoadPath::tma : gather,
           .box_rows = box_rows,
           .merger = decodes ? Merger::last_share : choose_merger(problem, schedule, submission),
           .has_margin = margin > 0,
@@ -150,6 +168,7 @@ std::string describe(const Choice& choice) {
   std::string text = "wgmma " + describe_work(choice) + ", tiles of " + to_string(tiling.rows) +
                      " x " + to_string(tiling.keys) + ", ";
   if (choice.path == LoadPath::gather) return text + "cp.async gather";
+  if (choice.path == LoadPath::team_gather) return text + "cp.async gather, in halves";
   text += "TMA boxes of " + to_string(choice.box_rows) + " rows";
   return tiling.team > 1 ? text + ", multicast" : text;
 }

@@ -13,7 +13,7 @@ namespace pagewarp::gpu::fwd {
 
 enum class Kernel { general, decode };
 
-enum class LoadPath { tma, gather };
+enum class LoadPath { tma, gather, team_gather };
 
 /// Who joins the pieces of a tile: a kernel of its own, or the share that is last to finish one.
 enum class Merger { kernel, last_share };
@@ -26,7 +26,7 @@ struct Choice {
   Merger merger;
   bool has_margin;
   int sms;            ///< That the call may use. The schedule may leave some idle.
-  Schedule schedule;  ///< A team of 2 is a cluster that multicasts.
+  Schedule schedule;  ///< A team of 2 is a cluster that shares its loads.
 };
 
 /// A shared prefix is cut to whole blocks of this many keys: the general kernel's.

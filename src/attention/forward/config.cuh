@@ -21,6 +21,7 @@ struct Config {
   static constexpr Shape kShape = kShapes[kShapeIndex];
   static constexpr bool kFp8Cache = kShape.form == Form::fp8;
   static constexpr bool kSplitsColumns = kShape.splits_columns();
+  static constexpr bool kSharesGathers = kShape.can_share_gathers();
 
   using Query = Query_;
   using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;
@@ -30,6 +31,9 @@ struct Config {
   static constexpr Summing kSumming =
       std::is_same_v<Query, Fp8> ? Summing::float16 : Summing::float32;
   static constexpr bool kWidensKeys = !std::is_same_v<Stored, Query>;
+  /// Beside a widener there is room only for FP8 ones.
+  static constexpr bool kQueryInRegisters =
+      kShape.query_home == QueryHome::registers && !kWidensKeys;
 
   static constexpr int kConsumerWarps = kShape.consumers * kWarpgroupWarps;
   static constexpr int kWidenerWarps = kFp8Cache ? kWarpgroupWarps : 0;
@@ -39,7 +43,8 @@ struct Config {
                                 .helper_registers = kFp8Cache ? 48 : 0};
   static constexpr int kThreads = kRoles.threads();
 
-  /// A block's values come as this many tiles, side by side.
+  /// A block's keys, and its values, come as this many tiles side by side.
+  static constexpr int kKeyParts = 1;
   static constexpr int kValueParts = kSplitsColumns ? kShape.consumers : 1;
   static constexpr int kValueColumns = kShape.value_dim / kValueParts;
 
@@ -98,8 +103,8 @@ struct SharedMemory {
   Pipeline<Config::ValueTile::kStages> value_pipeline;
   MemberIf<Config::kFp8Cache, Pipeline<Config::kWidenedStages>> widened_key_pipeline,
       widened_value_pipeline;
-  MemberIf<Config::kFp8Cache, ItemScales[Config::QueryTile::kStages]>
-      scales;  ///< With the queries.
+  /// They come with the queries.
+  MemberIf<Config::kFp8Cache, ItemScales[Config::QueryTile::kStages]> scales;
   WorkQueue queue;
 };
 

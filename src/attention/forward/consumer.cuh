@@ -11,6 +11,8 @@
 // output product of the item before.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/forward/config.cuh"
 #include "attention/forward/scales.cuh"
 #include "attention/forward/tile_source.cuh"
@@ -26,12 +28,15 @@ namespace pagewarp::gpu::fwd {
 template <class Config>
 class Consumer {
   static constexpr Shape kShape = Config::kShape;
-  static constexpr bool kQueryInRegisters = kShape.query_home == QueryHome::registers;
+  static constexpr bool kQueryInRegisters = Config::kQueryInRegisters;
   /// With 16-bit queries beside a widener, `take_plain_blocks` would spill.
   static constexpr bool kHasPlainLoop = !Config::kWidensKeys;
   /// ptxas fits each instruction into the registers that a thread starts with: 128 beside a
   /// widener.
   static constexpr int kOutputProducts = Config::kFp8Cache ? ceil_div(kShape.value_dim, 128) : 1;
+  /// With FP8 queries the softmax is the limit, and a turn would only hold it up.
+  using Turn = std::conditional_t<std::is_same_v<typename Config::Query, Fp8>, FreeTurn,
+                                  RotatingTurn<kShape.consumers>>;
 
  public:
   PAGEWARP_DEVICE Consumer(const Params& params, SharedMemory<Config>& shared,
@@ -289,7 +294,7 @@ class Consumer {
   PipelineReader<1> queries_;
   KeySource<Config> keys_;
   ValueSource<Config> values_;
-  RotatingTurn<kShape.consumers> turn_;
+  Turn turn_;
 
   // Copies from the item being scored, so that the loop does not wait on shared memory for them.
   Range blocks_;
@@ -298,13 +303,13 @@ class Consumer {
   int block_;                               ///< The one to score.
   Accumulate accumulate_ = Accumulate::no;  ///< For the product of the block before it.
 
-  RegisterTile<typename Config::Query, kShape.head_dim>
-      query_;  ///< Unused if the queries stay in shared memory.
+  /// Unused if the queries stay in shared memory.
+  RegisterTile<typename Config::Query, kShape.head_dim> query_;
   Accumulator<kShape.block_keys> scores_;
   RegisterTile<typename Config::Weight, kShape.block_keys> weights_;
   Accumulator<kShape.value_dim> output_;
-  Scales<Config>&
-      scales_;  ///< Not a member: one that `softmax_` pointed to would pin this object to memory.
+  /// Not a member: one that `softmax_` pointed to would pin this object to memory.
+  Scales<Config>& scales_;
   Softmax<Config::kSumming> softmax_;
 };
 

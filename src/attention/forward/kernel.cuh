@@ -75,8 +75,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   set_up_cta<Config::kThreads>(params, [&] { init_barriers(params, shared); });
   if (params.schedule.route == Route::tickets) {
     if (threadIdx.x == 0) shared.queue.share = {};
-    __syncthreads();
-    ptx::wait_for_earlier_grids();
+    __syncthreads();  // The scheduler waits for earlier grids, and the others for its first item.
   } else {
     ShareFinder(params.problem, params.schedule, shared.queue)
         .run([&](const WorkItem& likely_first) { take_head_start<Config>(params, likely_first); });

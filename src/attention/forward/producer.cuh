@@ -8,6 +8,7 @@
 #include "attention/forward/config.cuh"
 #include "attention/forward/scales.cuh"
 #include "attention/forward/scheduler.cuh"
+#include "attention/forward/team_gather.cuh"
 #include "pagewarp/device/paged_gather.cuh"
 #include "pagewarp/device/paged_tma.cuh"
 
@@ -88,13 +89,14 @@ enum class Operand { keys, values };
 
 /// Streams the blocks of every item through one pipeline, each as `kParts` tiles side by side.
 template <Operand kOperand, int kParts, class Loader, class Tile>
-PAGEWARP_DEVICE void stream_blocks(const Params& params, const Loader& loader, Tile& tile,
+PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& tile,
                                    Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
   // Drawing and redeeming a ticket takes about as long as this many blocks.
   constexpr int kNoticeBlocks = 2;
   // Tiles in flight on the line. More than HBM needs lets some SMs run ahead of the others, and the
   // shares then end far apart. A gather takes so long to issue that it needs a second one.
   constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
+  constexpr bool kPassesOn = std::is_same_v<Loader, TeamGather<typename Tile::View>>;
   constexpr int kStreamedTiles =
       lesser(kParts * greater(32 * 1024 / Tile::Layout::kBytes, kIsTma ? 1 : 2), Tile::kStages);
   const Problem& problem = params.problem;
@@ -118,6 +120,7 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, const Loader& loader, T
     for (int block = blocks.begin; block < blocks.end; ++block) {
       if (kOperand == Operand::keys && block == notice) queue.desk.give_notice();
       auto lookup = loader.look_up(origin);
+      if constexpr (kPassesOn) loader.pass_on();  // The block before, under this lookup.
       origin.token += Tile::View::kRows;
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part) {
@@ -131,31 +134,36 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, const Loader& loader, T
         }
       }
     }
+    if constexpr (kPassesOn) loader.pass_on();
   });
 }
 
 /// What `load_blocks` adds to the count of a tile's barrier.
 template <class Tile>
 PAGEWARP_DEVICE int arrivals_of_fill(const Params& params) {
-  return params.path == LoadPath::gather ? PagedGather<typename Tile::View>::kArrivals
-                                         : PagedTmaLoader<typename Tile::View>::kArrivals;
+  using View = typename Tile::View;
+  static_assert(TeamGather<View>::kArrivals == PagedTmaLoader<View>::kArrivals);
+  return params.path == LoadPath::gather ? PagedGather<View>::kArrivals
+                                         : PagedTmaLoader<View>::kArrivals;
 }
 
-template <Operand kOperand, int kParts, class Tile>
+template <class Config, Operand kOperand, class Tile>
 PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
                                  Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
   using View = typename Tile::View;
-  const Problem& problem = params.problem;
-  if (params.path == LoadPath::gather) {
-    const PagedGather<View> gather(kOperand == Operand::keys ? problem.k : problem.v,
-                                   problem.page_table);
-    stream_blocks<kOperand, kParts>(params, gather, tile, pipeline, queue);
-  } else {
-    const PagedTensorMap& map = kOperand == Operand::keys ? params.key_map : params.value_map;
-    const Multicast team{static_cast<uint16_t>((1 << params.schedule.tiling.team) - 1)};
-    const PagedTmaLoader<View> tma(map, problem.page_table, team);
-    stream_blocks<kOperand, kParts>(params, tma, tile, pipeline, queue);
+  constexpr bool kIsKeys = kOperand == Operand::keys;
+  constexpr int kParts = kIsKeys ? Config::kKeyParts : Config::kValueParts;
+  const PagedTensor& tensor = kIsKeys ? params.problem.k : params.problem.v;
+  const PageTable& table = params.problem.page_table;
+  const auto stream = [&](auto loader) {
+    stream_blocks<kOperand, kParts>(params, loader, tile, pipeline, queue);
+  };
+  if (params.path == LoadPath::gather) return stream(PagedGather<View>(tensor, table));
+  if constexpr (Config::kSharesGathers) {
+    if (params.path == LoadPath::team_gather) return stream(TeamGather<View>(tensor, table));
   }
+  const Multicast team{static_cast<uint16_t>((1 << params.schedule.tiling.team) - 1)};
+  stream(PagedTmaLoader<View>(kIsKeys ? params.key_map : params.value_map, table, team));
 }
 
 template <class Config>
@@ -165,10 +173,10 @@ PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared,
   } else if (warp == 1) {
     load_queries(params, shared);
   } else if (warp == 2) {
-    load_blocks<Operand::keys, 1>(params, shared.keys, shared.key_pipeline, shared.queue);
+    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue);
   } else {
-    load_blocks<Operand::values, Config::kValueParts>(params, shared.values, shared.value_pipeline,
-                                                      shared.queue);
+    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline,
+                                         shared.queue);
   }
 }
 

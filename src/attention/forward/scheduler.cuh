@@ -28,7 +28,11 @@ class Scheduler {
 
   PAGEWARP_DEVICE void run(Merger merger) {
     const Route route = schedule_.route;
-    if (route != Route::tickets) stream_share();
+    if (route == Route::tickets) {
+      ptx::wait_for_earlier_grids();
+    } else {
+      stream_share();
+    }
     if (merger == Merger::last_share) {
       prepare_arrivals(plan_, queue_.share.edges);
     } else if (cluster_rank() == 0) {

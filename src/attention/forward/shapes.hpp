@@ -5,7 +5,6 @@
 #include <array>
 
 #include "plan/problem.hpp"
-#include "plan/schedule.hpp"
 
 namespace pagewarp::gpu::fwd {
 
@@ -13,8 +12,9 @@ namespace pagewarp::gpu::fwd {
 /// the buffer for the next tile's queries at once, but wide heads leave no room for them.
 enum class QueryHome { registers, shared };
 
-/// A row for the line alone spends on a stage of keys what another spends on staging its output.
-enum class Serves { any_route, line };
+/// Keys are late if they stream from HBM, on the line, or come through a team's gather. A row for
+/// those spends on a stage of keys what the next spends on staging its output.
+enum class Serves { any_keys, late_keys };
 
 enum class Form {
   plain,
@@ -32,16 +32,17 @@ struct Shape {
   int key_stages;
   int value_stages;
   QueryHome query_home;
-  Serves routes = Serves::any_route;
+  Serves timing = Serves::any_keys;
 
   constexpr bool splits_columns() const { return form == Form::wide || form == Form::latent; }
   constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
+  /// With two stages, the products would wait for the trip through the partner.
+  constexpr bool can_share_gathers() const { return key_stages > 2 && value_stages > 2; }
 
   bool serves(const Problem& problem) const {
     return (form == Form::fp8) == problem.fp8_cache &&
            (form == Form::latent) == problem.is_latent() && head_dim >= problem.k.width &&
-           value_dim >= problem.v.width &&
-           (routes == Serves::any_route || expected_rows(problem) <= tile_rows());
+           value_dim >= problem.v.width;
   }
 };
 
@@ -50,7 +51,7 @@ inline constexpr std::array kShapes{
     //                 head value consumers keys  stages
     Shape{Form::plain,   64,   64,    3,    128,  4, 4,  QueryHome::shared},
     Shape{Form::plain,   96,   96,    2,    128,  3, 3,  QueryHome::registers},
-    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Serves::line},
+    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Serves::late_keys},
     Shape{Form::plain,  128,  128,    2,    128,  2, 3,  QueryHome::registers},
     Shape{Form::plain,  192,  128,    2,    128,  2, 2,  QueryHome::shared},
     Shape{Form::plain,  192,  192,    2,     96,  2, 2,  QueryHome::shared},
@@ -60,7 +61,7 @@ inline constexpr std::array kShapes{
     Shape{Form::wide,   512,  512,    2,     64,  1, 1,  QueryHome::shared},
     Shape{Form::latent,  64,  512,    2,     64,  2, 2,  QueryHome::shared},
     Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::shared},
-    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::shared},
+    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::registers},
     Shape{Form::fp8,    256,  256,    2,     48,  2, 2,  QueryHome::shared},
 };
 // clang-format on
