@@ -1,6 +1,7 @@
 # make demo          run a serving step, check it and time it
 # make test          run the C++ and Python tests; those that need a GPU skip without one
 # make test-engines  test the vLLM and SGLang back ends in those engines (installs 13 GB)
+# make test-wheel    build a wheel without the kernels, install it and run it
 # make lint          check format, C++ and types (needs the CUDA toolkit's headers)
 # make memcheck      run a few GPU tests under compute-sanitizer
 #
@@ -38,7 +39,7 @@ endif
 
 RUN := PYTHONPATH=$(abspath $(SITE)) $(PYTHON)
 
-.PHONY: demo test test-engines $(ENGINES:%=test-%) lint memcheck package configure
+.PHONY: demo test test-engines $(ENGINES:%=test-%) test-wheel lint memcheck package configure
 .NOTPARALLEL:
 
 demo: package
@@ -55,6 +56,9 @@ test-engines: $(ENGINES:%=test-%)
 $(ENGINES:%=test-%): test-%: package build/engines/%/ready
 	PYTHONPATH=$(abspath $(SITE)) env -u PYTHONDONTWRITEBYTECODE \
 	  build/engines/$*/bin/python -m pytest tests/engines/test_$*_*.py $(PYTEST_FLAGS)
+
+test-wheel: package $(VENV)/has-torch $(VENV)/has-wheel
+	$(VENV)/bin/python -m pytest tests/wheel $(PYTEST_FLAGS)
 
 # PyTorch's allocator would hide the end of each tensor inside a larger block.
 memcheck: package

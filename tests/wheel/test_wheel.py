@@ -1,0 +1,68 @@
+"""The wheel, as pip builds and installs it. It leaves out the kernels, which take minutes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def pip(*arguments):
+    options = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
+    subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder) for path in files}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip("wheel", ROOT, "--wheel-dir", folder, "-Ccmake.define.PAGEWARP_CUDA=OFF")
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def site(wheel):
+    pip("install", wheel, "--target", wheel.parent / "site")
+    return wheel.parent / "site"
+
+
+def run(site, *command):
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    return subprocess.check_output(command, cwd=site.parent, env=environment, text=True)
+
+
+def test_it_is_tied_to_no_version_of_python(wheel, site):
+    assert "-cp310-abi3-" in wheel.name
+    library = site / "pagewarp/libpagewarp_torch.so"
+    assert "python" not in run(site, "readelf", "--dynamic", library)
+    assert " Py" not in run(site, "nm", "--dynamic", "--undefined-only", library)
+
+
+def test_it_holds_what_the_other_tests_run(site):
+    assert files_in(site / "pagewarp") == files_in(ROOT / "build/site/pagewarp")
+
+
+def test_it_installs_nothing_under_another_name(site):
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "pagewarp"}
+
+
+def test_the_command_runs(site):
+    assert "CPU back end   available" in run(site, site / "bin/pagewarp", "info")
+
+
+def test_the_engines_find_their_plugins(site):
+    code = (
+        "import importlib.metadata as m, json;"
+        "print(json.dumps([p.group for p in m.distribution('pagewarp').entry_points if p.load()]))"
+    )
+    groups = json.loads(run(site, sys.executable, "-c", code))
+    assert {"vllm.general_plugins", "sglang.srt.plugins"} <= {*groups}
