@@ -14,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 import pagewarp
 from activation import may_activate
+from memory import int32
+from pagewarp.integrations import torch as integration
 
 
 @pytest.fixture
@@ -87,6 +89,43 @@ def test_varlen_attn_runs_on_pagewarp(device, window):
             causal=window[1] == 0,
         ),
     )
+
+
+@pytest.mark.usefixtures("active")
+def test_the_replaced_operators_pass_opcheck(device):
+    aten, opcheck = torch.ops.aten, torch.library.opcheck
+    inputs = randoms(device, *[(2, 4, 16, 64)] * 3)
+    offsets = torch.tensor([0, 3, 8], dtype=torch.int32, device=device)
+    packed = *(x.detach().flatten(0, 1).requires_grad_() for x in inputs), offsets, offsets
+    opcheck(aten._scaled_dot_product_flash_attention.default, inputs, {"is_causal": True})
+    opcheck(aten._flash_attention_forward.default, (*inputs, None, None, 4, 4, 0.0, True, False))
+    opcheck(aten._flash_attention_forward.default, (*packed, 5, 5, 0.0, True, False))
+
+    with torch.no_grad():
+        inputs = [x.detach() for x in inputs]
+        out, lse, *extents, state, unused, _ = aten._scaled_dot_product_flash_attention(*inputs)
+        given = out + 1, *inputs, out, lse, *extents, 0.0, False, state, unused
+        opcheck(aten._scaled_dot_product_flash_attention_backward.default, given)
+        forward = None, None, 4, 4, 0.0, False
+        out, lse, state, unused, _ = aten._flash_attention_forward(*inputs, *forward, False)
+        given = out + 1, *inputs, out, lse, *forward, state, unused
+        opcheck(aten._flash_attention_backward.default, given)
+
+
+@pytest.mark.parametrize("num_splits", [None, 1, 7])
+def test_the_paged_form_of_varlen_attn(device, num_splits):
+    """PyTorch 2.10 and 2.11 lack these arguments, so it calls what stands in for the operator."""
+    q, k, v = randoms(device, (5, 4, 64), *[(4, 256, 2, 64)] * 2)
+    offsets, used, table = (int32(x, device) for x in ([0, 1, 5], [400, 9], [[3, 0], [1, -1]]))
+    arguments = q, k, v, offsets, None, 4, 400, 0.0, True, False
+    cache = {"seqused_k": used, "block_table": table, "num_splits": num_splits}
+    with pytest.raises(ValueError, match="seqused_k is given with inputs that need gradients"):
+        integration._forward(*arguments, **cache)
+    with torch.no_grad():
+        out = integration._forward(*arguments, **cache)[0]
+        layout = {"cu_seqlens_q": offsets, "seqused_k": used, "page_table": table}
+        hints = {"max_seqlen_q": 4, "batch_invariant": num_splits == 1}
+        assert torch.equal(out, pagewarp.attention(q, k, v, causal=True, **layout, **hints))
 
 
 @pytest.mark.usefixtures("active")

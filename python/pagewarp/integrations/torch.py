@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
 import pagewarp
-from pagewarp import _ops
+from pagewarp import _autograd, _ops
 
 __all__: list[str] = []
 
@@ -46,17 +46,23 @@ def _options(
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, cum_seq_q: Tensor | None, cum_seq_k: Tensor | None,
     max_q: int, max_k: int, dropout_p: float, is_causal: bool, return_debug_mask: bool,
-    **keywords: Any,
+    seqused_k: Tensor | None = None, block_table: Tensor | None = None,
+    num_splits: int | None = None, **keywords: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if return_debug_mask:
         raise ValueError("return_debug_mask is True; expected False while pagewarp is active")
     options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **keywords)
+    for name, value in ("seqused_k", seqused_k), ("block_table", block_table):
+        if value is not None and _autograd.is_wanted(q, k, v):  # `_backward` would not get it.
+            raise ValueError(f"{name} is given with inputs that need gradients; expected None")
+    options |= {"seqused_k": seqused_k, "page_table": block_table}
+    options["batch_invariant"] = num_splits == 1  # Which is PyTorch's way to ask for it.
     with torch.no_grad():  # PyTorch's own autograd node calls `_backward`.
         out, lse = pagewarp.attention(
             q, k, v, max_seqlen_q=max_q, out=torch.empty_like(q), return_lse=True, **options
         )
     # Only dropout would read the generator's state.
-    rng_state, unused = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    rng_state, unused = (q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
     return out, lse, rng_state, unused, q.new_empty(0)
 
 
