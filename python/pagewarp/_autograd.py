@@ -13,7 +13,9 @@ from torch import Tensor
 
 # An operator, so that `torch.compile` can trace the backward pass and fail only if it is run. A
 # compiled one is run with zeros for each result that the loss does not use, and those pass.
-@torch.library.custom_op("pagewarp::refuse_backward", mutates_args=())
+@torch.library.custom_op(
+    "pagewarp::refuse_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _refuse_backward(grad: Tensor, reason: str) -> Tensor:
     if grad.any():
         raise NotImplementedError(reason)

@@ -89,6 +89,13 @@ def test_the_chat_template_applies_unless_turned_off(command, model, folder):
     assert command("Hello", "--no-chat-template").out == reply(model, "Hello") + "\n"
 
 
+@pytest.mark.parametrize("template", ["{% if %}", "{{ messages[0].content + 1 }}"])
+def test_a_chat_template_that_fails_is_named(command, folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(SystemExit, match=r"the chat template fails: .*--no-chat-template"):
+        command("Hello")
+
+
 def test_any_stop_token_ends_the_reply_unprinted(command, model, folder):
     tokens = generation.greedy(model, TOKENIZER.encode("Hello"), 12)
     edit(folder / "generation_config.json", eos_token_id=[999, tokens[5]])
@@ -181,7 +188,10 @@ def test_another_type_of_model_is_refused(command, folder, model_type, message):
         ({"num_hidden_layers": 3}, "missing or of the wrong shape, such as model.layers.2"),
         ({"intermediate_size": 56}, "wrong shape, such as model.layers.0.mlp"),
         ({"vocab_size": 8}, "prompt 1 has token 64, and the model knows 8"),
-        ({"model_type": "unheard_of"}, "cannot load .*unheard_of"),
+        ({"model_type": "unheard_of"}, "its type is unheard_of. The supported types"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "its type is own. The"),
+        ({"model_type": "mixtral", "intermediate_size": 20}, "intermediate_size is 20"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": 20}, "moe_intermediate_size is 20"),
     ],
 )
 def test_a_setting_that_would_give_wrong_text_is_refused(command, folder, changes, message):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from transformers import masking_utils
+from transformers import AutoConfig, AutoModel, masking_utils
 
 from small_models import models, tokens
 
@@ -42,6 +42,15 @@ def test_dropout_is_refused_only_in_training():
 def test_an_option_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         llama()(IDS, **options)
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "mpt", "xglm"])
+def test_a_model_with_attention_code_of_its_own_is_refused(model_type):
+    sizes = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(model_type, **sizes)
+    model = AutoModel.from_config(config, attn_implementation="pagewarp")
+    with pytest.raises(ValueError, match="Model, which has attention code of its own"):
+        model(IDS)
 
 
 def skip_odd_keys(batch, head, query, key):

@@ -138,6 +138,8 @@ def _check_options(load: Attention) -> None:
 
 def _product(name: str, suite: str, fields: Fields) -> Product:
     _check_keys(fields, "a grouped product", PRODUCT_KEYS, required=["groups", "rows", "n", "k"])
+    forward = "backward" not in suite.casefold()
+    _expect(forward, "suite", suite, 'another for a product; "ragged": "k" times its gradient')
     groups = _integer("groups", fields["groups"], most=MOST_GROUPS)
     ragged = _choice("ragged", fields.get("ragged", "m"), ["m", "k"])
     sizes = {key: _integer(key, fields[key]) for key in ("rows", "n", "k")}
@@ -150,7 +152,7 @@ def _check_keys(fields: Fields, kind: str, keys: Collection[str], required: list
     known = ["name", "suite", *keys]
     for key in fields:
         if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, n=1)
+            close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8)
             hint = f'did you mean "{close[0]}"?' if close else f"expected {', '.join(known)}"
             raise BadLine(f"{_show(key)} is not a key of {kind}; {hint}")
     for key in required:

@@ -18,6 +18,12 @@ MODEL_TYPES = (
     "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama", "mistral",
     "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
+_EXPERT_WIDTHS = {
+    "gpt_oss": ("hidden_size", "intermediate_size"),
+    "mixtral": ("hidden_size", "intermediate_size"),
+    "qwen3_moe": ("hidden_size", "moe_intermediate_size"),
+}
+_SUPPORTED = f"The supported types are {', '.join(MODEL_TYPES)}"
 
 
 def load_config(name: str) -> Any:
@@ -26,14 +32,18 @@ def load_config(name: str) -> Any:
             raise Refusal(f"the folder {name} has no config.json")
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name).exists():
         raise Refusal(f"{name} is not a folder")
-    config = _load(transformers.AutoConfig, name)
+    # transformers would advise an upgrade, or running the model's own code.
+    settings, _ = _load(transformers.PreTrainedConfig.get_config_dict, name)
+    if (kind := settings.get("model_type")) and str(kind) not in transformers.CONFIG_MAPPING:
+        raise Refusal(f"{name} is not supported: its type is {kind}. {_SUPPORTED}")
+    config = _load(transformers.AutoConfig.from_pretrained, name)
     if reason := _why_unsupported(config):
         raise Refusal(f"{name} is not supported: {reason}")
     return config
 
 
 def load_tokenizer(name: str) -> Any:
-    tokenizer = _load(transformers.AutoTokenizer, name)
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name)
     # Without the files, transformers makes one that knows only its special tokens.
     if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
         raise Refusal(f"{name} has no tokenizer files")
@@ -47,7 +57,7 @@ def load_model(name: str, config: Any, device: str, dtype: torch.dtype) -> Any:
         options["quantization_config"] = mxfp4(dequantize=True)
     config.output_router_logits = False  # They feed a training loss, which cannot be captured.
     model, report = _load(
-        transformers.AutoModelForCausalLM,
+        transformers.AutoModelForCausalLM.from_pretrained,
         name,
         config=config,
         dtype=dtype,
@@ -72,9 +82,9 @@ def stop_tokens(model: Any) -> frozenset[int]:
     return frozenset([ids] if isinstance(ids, int) else ids or ())
 
 
-def _load(auto_class: Any, name: str, **options: Any) -> Any:
+def _load(loader: Any, name: str, **options: Any) -> Any:
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        return loader(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub client and each file format have types of their own.
         raise Refusal(f"cannot load {name}: {error}") from error
 
@@ -86,10 +96,7 @@ def _quantisation(config: Any) -> str | None:
 
 def _why_unsupported(config: Any) -> str | None:
     if config.model_type not in MODEL_TYPES:
-        return (
-            f"its type is {config.model_type}{_obstacle(config)}. "
-            f"The supported types are {', '.join(MODEL_TYPES)}"
-        )
+        return f"its type is {config.model_type}{_obstacle(config)}. {_SUPPORTED}"
     for option in "add_cross_attention", "use_bidirectional_attention":
         if getattr(config, option, False):
             return f"it sets {option}"
@@ -99,6 +106,9 @@ def _why_unsupported(config: Any) -> str | None:
         return f"its weights are quantised with {method}"
     if (dim := attention.head_dim(config)) % 8 or dim > 512:
         return f"its head dimension is {dim}; expected a multiple of 8 up to 512"
+    for option in _EXPERT_WIDTHS.get(config.model_type, ()):
+        if (width := getattr(config, option)) % 8:
+            return f"its {option} is {width}; expected a multiple of 8 for its experts"
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in rope, *rope.values():  # One for the model, or one for each kind of layer.
         kind = settings.get("rope_type") if isinstance(settings, dict) else None

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
-
 from pagewarp._messages import Refusal
 
 
@@ -18,7 +16,7 @@ def encode(label: str, text: str, tokenizer: Any, config: Any, *, chat: bool) ->
             text = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
     except UnicodeEncodeError:
         raise Refusal(f"{label} is not valid UTF-8") from None
-    except TemplateError as error:
+    except Exception as error:  # A template is a program, and may raise anything.
         raise Refusal(f"the chat template fails: {error}; try --no-chat-template") from error
 
     # A template writes the special tokens itself.

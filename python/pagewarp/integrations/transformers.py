@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.activations import SiLUActivation
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 from transformers.integrations import moe
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils.versions import require_version
 
 import pagewarp
 
 __all__: list[str] = []
+
+require_version("transformers>=5.15")
 
 _NAME = "pagewarp"
 _PAGED_NAME = f"paged|{_NAME}"
@@ -82,6 +85,14 @@ def _left_padding(real: Tensor) -> Tensor:
     return (real.cumsum(1) == 0).sum(1, dtype=torch.int32)
 
 
+@cache
+def _check_model(config_type: Any) -> None:
+    """One that does not call `_attention` would take a `_Mask` for a tensor."""
+    model: Any = MODEL_MAPPING.get(config_type, None)
+    if hasattr(model, "_can_set_attn_implementation") and not model._can_set_attn_implementation():
+        raise _unsupported(f"{model.__name__}, which has attention code of its own")
+
+
 def _mask(
     *,
     batch_size: int,
@@ -92,8 +103,10 @@ def _mask(
     mask_function: Callable[..., Any],
     attention_mask: Tensor | _Mask | None,
     device: torch.device,
+    config: Any = None,
     **_: object,
 ) -> _Mask:
+    _check_model(config.__class__)
     if isinstance(attention_mask, _Mask):
         return attention_mask
     windows, offsets, causal = [], None, False
