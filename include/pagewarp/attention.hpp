@@ -50,8 +50,8 @@ struct AttentionArgs {
   int32_t sm_margin = 0;  ///< SMs to leave free for other kernels.
   bool validate = false;  ///< Synchronise, and refuse a bad length, offset or page id by name.
 
-  /// A hint: no sequence has more queries. With packed `q` it lets a batch of decoding rows skip a
-  /// launch. 0 is unknown, and a wrong value costs only time.
+  /// A hint: no sequence has more queries. With packed `q` it shows a batch of decoding rows, or
+  /// of equal prompts, which then runs faster. 0 is unknown, and a wrong value costs only time.
   int64_t max_seqlen_q = 0;
   /// Every sequence's first keys lie in the same pages, which are then read once for the batch.
   int64_t shared_prefix_len = 0;
@@ -91,7 +91,8 @@ struct PlanArgs {
   int64_t chunk = 0;
 };
 
-/// The workspace that `attention` needs. It depends on shapes only, and is 0 on the CPU.
+/// The workspace that `attention` needs. It depends on shapes and options, but on no length and not
+/// on `max_seqlen_q`. It is 0 on the CPU.
 PAGEWARP_EXPORT size_t attention_workspace_bytes(const AttentionArgs& args);
 
 /// Runs on the CPU, or enqueues on `stream` (a `cudaStream_t`) without allocating or synchronising.

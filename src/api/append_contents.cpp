@@ -60,8 +60,7 @@ bool validate_slot(const AppendProblem& problem, const NewToken& token) {
   const int64_t slot = problem.slots[token.slot];
   if (slot == -1) return false;
   refuse(entry_text("slot_mapping", problem.keys.source, token.slot), " is ", slot,
-         "; expected 0 to ", int64_t{cache.pages} * cache.page_size - 1,
-         ", a slot of k_cache, or -1 for padding");
+         "; expected 0 to ", cache.tokens() - 1, ", a slot of k_cache, or -1 for padding");
 }
 
 void validate_position(const AppendProblem& problem, Operand operand, const NewToken& token) {

@@ -31,7 +31,7 @@ PagedTensor as_strip_tensor(const Argument& tensor) {
 
 PagedTensor as_token_tensor(const Argument& tensor) {
   const PagedTensor paged = as_strip_tensor(tensor);
-  if (int64_t{paged.pages} * paged.page_size > kMaxTokens) {
+  if (paged.tokens() > kMaxTokens) {
     refuse(tensor.name(), " has ", paged.pages, " sequences of ", paged.page_size,
            " tokens; expected at most ", kMaxTokens, " tokens in all");
   }

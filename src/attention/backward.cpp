@@ -19,12 +19,11 @@ BackwardTiling choose_tiling(const bwd::Shape& shape, const Hardware& hardware, 
   // A sum reaches L2, and its count the next block, in under this many steps. Unordered sums gain
   // from it too, up to 5% under a causal mask.
   constexpr int kLag = 3;
-  // L2 is two halves, and a line that SMs of both halves read is kept in each.
   const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.head_dim;
   return {.keys = bwd::kBlockKeys,
           .queries = shape.tile_queries,
           .workers = (hardware.sms - margin) / shape.team(),
-          .cached_queries = hardware.l2_bytes / 2 / row_bytes,
+          .cached_queries = hardware.common_l2_bytes() / row_bytes,
           .lag = kLag};
 }
 

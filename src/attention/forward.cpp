@@ -31,8 +31,11 @@ void find_start_hints(const Problem& problem, int32_t* hints, const Launch& laun
 }
 
 size_t forward_workspace_bytes(const Problem& problem) {
+  // Room for every route that a hint can choose, so that one workspace serves any step of a shape.
+  Problem unhinted = problem;
+  unhinted.max_queries = 0;
   size_t state_bytes = 0;
-  for_each_pass(problem, fwd::prefix_block_keys(problem), [&](const Problem& pass) {
+  for_each_pass(unhinted, fwd::prefix_block_keys(unhinted), [&](const Problem& pass) {
     state_bytes =
         std::max(state_bytes, make_schedule(pass, fwd::plain_tiling(pass), 1).state_bytes());
   });

@@ -37,16 +37,15 @@ auto kernel_for(const Problem& problem, const Schedule& schedule) {
 
 void launch_merges(const Problem& problem, const Schedule& schedule, const DevicePlan& plan,
                    cudaStream_t stream) {
-  MergeParams params{problem, plan.merges, {plan.states, schedule.state_floats, problem.v.width}};
-  void* arguments[]{&params};
+  const MergeParams params{problem, plan.merges, States::of(problem, schedule, plan)};
   const auto kernel = problem.dtype == DType::bfloat16
                           ? kernel_for<__nv_bfloat16>(problem, schedule)
                           : kernel_for<__half>(problem, schedule);
   // Beside tickets most merges are empty, and smaller CTAs let all of them be resident at once.
   const int most_warps = schedule.route == Route::both ? 8 : kMaxWarps;
   const int warps = lesser(expected_rows(problem), most_warps);
-  launch_dependent(reinterpret_cast<const void*>(kernel),
-                   {.ctas = schedule.merges(), .threads = warps * kWarpThreads}, arguments, stream);
+  launch_dependent(kernel, {.ctas = schedule.merges(), .threads = warps * kWarpThreads}, stream,
+                   params);
 }
 
 }  // namespace pagewarp::gpu

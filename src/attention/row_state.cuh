@@ -9,6 +9,7 @@
 #include <numbers>
 
 #include "pagewarp/device/ptx.cuh"
+#include "plan/device_plan.hpp"
 #include "plan/problem.hpp"
 
 namespace pagewarp::gpu {
@@ -26,6 +27,10 @@ struct States {
   float* data;
   int stride;
   int width;
+
+  static States of(const Problem& problem, const Schedule& schedule, const DevicePlan& plan) {
+    return {plan.states, schedule.state_floats, problem.v.width};
+  }
 
   PAGEWARP_DEVICE float* sums(int state) const { return data + int64_t{state} * stride; }
   PAGEWARP_DEVICE float2* total(int state) const {

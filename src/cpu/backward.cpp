@@ -82,7 +82,7 @@ class Jobs {
 /// Calls `visit(slot, head)` for this thread's share of a tensor's rows.
 template <class Visit>
 void share_rows(const PagedTensor& tensor, const Visit& visit) {
-  const int64_t slots = int64_t{tensor.pages} * tensor.page_size;
+  const int64_t slots = tensor.tokens();
   const int64_t share = (slots + omp_get_num_threads() - 1) / omp_get_num_threads();
   const int64_t first = share * omp_get_thread_num();
   for (int64_t index = first; index < std::min(first + share, slots); ++index) {

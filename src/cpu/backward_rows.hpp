@@ -84,9 +84,7 @@ class BackwardRows {
     return sum;
   }
 
-  int64_t count() const {
-    return int64_t{problem_.q.pages} * problem_.q.page_size * problem_.q.heads;
-  }
+  int64_t count() const { return problem_.q.tokens() * problem_.q.heads; }
 
   int64_t index(QueryRow row) const {
     const int64_t page = int64_t{problem_.group.quotient(row.head)} * problem_.q.pages;

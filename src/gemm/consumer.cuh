@@ -9,6 +9,7 @@
 
 #include <type_traits>
 
+#include "gemm/consumer_part.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/params.cuh"
 #include "pagewarp/device/mma.cuh"

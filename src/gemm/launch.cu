@@ -26,10 +26,7 @@ void grouped_mm(const gemm::Problem& problem, const Launch& launch) {
                         .has_margin = launch.sm_margin > 0,
                         .stream = static_cast<cudaStream_t>(launch.stream)};
 
-  unsigned long long* counter = &call.workspace->drawn;
-  void* arguments[]{&counter};
-  launch_dependent(reinterpret_cast<const void*>(reset_counter), {.ctas = 1, .threads = 1},
-                   arguments, call.stream);
+  launch_dependent(reset_counter, {.ctas = 1, .threads = 1}, call.stream, &call.workspace->drawn);
   problem.dtype == DType::bfloat16 ? gemm::launch_bfloat16(call) : gemm::launch_float16(call);
 }
 

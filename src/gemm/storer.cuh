@@ -6,6 +6,7 @@
 #include <cuda/ptx>
 #include <type_traits>
 
+#include "gemm/consumer_part.cuh"
 #include "gemm/params.cuh"
 
 namespace pagewarp::gemm {

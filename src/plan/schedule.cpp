@@ -26,13 +26,9 @@ int states_in(int64_t bytes, const Problem& problem) {
   return static_cast<int>(bytes / static_cast<int64_t>(sizeof(float)) / state_floats(problem));
 }
 
-int64_t query_tokens(const Problem& problem) {
-  return int64_t{problem.q.pages} * problem.q.page_size;
-}
-
 /// The most query rows that a sequence can have for one KV head.
 int possible_rows(const Problem& problem) {
-  const int64_t tokens = problem.prefix.is_this_pass ? query_tokens(problem) : problem.q.page_size;
+  const int64_t tokens = problem.prefix.is_this_pass ? problem.q.tokens() : problem.q.page_size;
   return static_cast<int>(tokens) * problem.group.value();
 }
 
@@ -48,7 +44,7 @@ bool tickets_may_split(const Problem& problem, const Tiling& tiling, Route route
   if (ceil_div(keys.capacity, tiling.keys) < kMinTicketPieces * kMinTicketPieceBlocks) return false;
   const bool uniform = route == Route::tickets && keys.offsets == nullptr && keys.used == nullptr &&
                        keys.left_pad == nullptr;
-  const int64_t tiles = query_tokens(problem) * problem.q.heads / tiling.rows;
+  const int64_t tiles = problem.q.tokens() * problem.q.heads / tiling.rows;
   return !uniform || tiles * kMinTicketPieces <= Schedule::kMaxTicketPieces;
 }
 
@@ -97,7 +93,7 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int teams) 
 
   int budget = states_in(kStateBudget, problem);
   if (problem.prefix.keys > 0) {
-    schedule.line_states = static_cast<int>(query_tokens(problem) * problem.q.heads);
+    schedule.line_states = static_cast<int>(problem.q.tokens() * problem.q.heads);
     budget -= std::min(schedule.line_states, states_in(kPrefixBudget, problem));
   }
 
@@ -133,7 +129,7 @@ Problem with_usable_prefix(const Problem& problem, int block_keys) {
                             problem.q_descale.entry_stride == 0 &&
                             problem.k_descale.entry_stride == 0 &&
                             problem.v_descale.entry_stride == 0;
-  const int64_t tokens = query_tokens(problem);
+  const int64_t tokens = problem.q.tokens();
   const int64_t states = tokens * problem.q.heads;
   const bool fits =
       states <= states_in(kPrefixBudget, problem) ||

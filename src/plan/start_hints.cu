@@ -8,8 +8,7 @@
 namespace pagewarp::gpu {
 namespace {
 
-constexpr int kMaxWarps = 16;
-constexpr int kMaxThreads = kMaxWarps * kWarpThreads;
+constexpr int kMaxThreads = kMaxSummingWarps * kWarpThreads;
 
 __global__ void __launch_bounds__(kMaxThreads)
     find_start_hints(const __grid_constant__ Problem problem, int32_t* hints) {
@@ -41,11 +40,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void launch_start_hints(const Problem& problem, int32_t* hints, cudaStream_t stream) {
-  Problem copy = problem;
-  void* arguments[]{&copy, &hints};
-  const int warps = clamped(ceil_div(problem.batch, kWarpThreads), 1, kMaxWarps);
-  launch_dependent(reinterpret_cast<const void*>(find_start_hints),
-                   {.ctas = 1, .threads = warps * kWarpThreads}, arguments, stream);
+  const int warps = clamped(ceil_div(problem.batch, kWarpThreads), 1, kMaxSummingWarps);
+  launch_dependent(find_start_hints, {.ctas = 1, .threads = warps * kWarpThreads}, stream, problem,
+                   hints);
 }
 
 }  // namespace pagewarp::gpu

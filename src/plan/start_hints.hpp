@@ -14,7 +14,7 @@ namespace pagewarp {
 
 /// Hints are made without knowing the widths, so they take the usual tiles.
 PAGEWARP_HOST_DEVICE Schedule hint_schedule() {
-  return Schedule::of({.rows = 128, .keys = 128, .team = 1, .cached_keys = 0}, Route::both);
+  return Schedule::of({.rows = 128, .keys = 128}, Route::both);
 }
 
 /// Writes the hints that fall on sequence `index`, at `[start, start + length)` of a line of

@@ -14,8 +14,7 @@
 namespace pagewarp::gpu {
 namespace {
 
-constexpr int kMaxWarps = 16;
-constexpr int kMaxThreads = kMaxWarps * kWarpThreads;
+constexpr int kMaxThreads = kMaxSummingWarps * kWarpThreads;
 
 struct PlannerParams {
   Problem problem;
@@ -73,7 +72,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     beside_line = schedule.is_mostly_line(batch.streamers(schedule));
 
     PlanEntry* entries = fits ? draft : plan.entries;
-    total = sort_into_plan<kMaxWarps>(
+    total = sort_into_plan<kMaxSummingWarps>(
         sequences,
         [&](int i) { return Candidate::of(problem, schedule, sequence(i), batch.cost(schedule)); },
         entries);
@@ -106,12 +105,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void launch_ticket_planner(const Problem& problem, const Schedule& schedule, const DevicePlan& plan,
                            cudaStream_t stream) {
-  PlannerParams params{problem, schedule, plan};
-  void* arguments[]{&params};
+  const PlannerParams params{problem, schedule, plan};
   const int wanted = greater(sequence_count(problem), schedule.teams * schedule.tiling.team);
-  const int warps = lesser(ceil_div(wanted, kWarpThreads), kMaxWarps);
-  launch_dependent(reinterpret_cast<const void*>(plan_tickets),
-                   {.ctas = 1, .threads = warps * kWarpThreads}, arguments, stream);
+  const int warps = lesser(ceil_div(wanted, kWarpThreads), kMaxSummingWarps);
+  launch_dependent(plan_tickets, {.ctas = 1, .threads = warps * kWarpThreads}, stream, params);
 }
 
 }  // namespace pagewarp::gpu

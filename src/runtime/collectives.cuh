@@ -49,6 +49,9 @@ PAGEWARP_DEVICE Sums<T> warp_sums(const T& value) {
   return sums;
 }
 
+/// The most that a CTA with `CtaSums` may have.
+inline constexpr int kMaxSummingWarps = 16;
+
 /// Sums over a CTA, through shared memory. Every thread makes each call, and the CTA synchronises
 /// between one call's return and the next call.
 template <class T>
@@ -85,8 +88,7 @@ class CtaSums {
   }
 
  private:
-  static constexpr int kMaxWarps = 16;
-  T parts_[kMaxWarps];
+  T parts_[kMaxSummingWarps];
 };
 
 }  // namespace pagewarp::gpu

@@ -102,7 +102,8 @@ void SharedMemoryLimit::raise(const void* kernel, size_t bytes) {
   devices_.fetch_or(bit, std::memory_order_release);
 }
 
-void launch_dependent(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
+void detail::launch_dependent(const void* kernel, const Grid& grid, void** arguments,
+                              cudaStream_t stream) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

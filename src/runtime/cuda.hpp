@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "pagewarp/tensor.hpp"
 #include "runtime/launch.hpp"
@@ -32,6 +33,9 @@ class CurrentDevice {
 struct Hardware {
   int sms;
   int l2_bytes;
+
+  /// For data that all SMs read. L2 is two halves, and each keeps a copy of such a line.
+  int common_l2_bytes() const { return l2_bytes / 2; }
 };
 
 /// Refuses a device that does not exist or is not Hopper.
@@ -62,22 +66,31 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-/// The kernel may start before the stream's earlier work ends, so it must call
-/// `ptx::wait_for_earlier_grids` before it touches global memory.
+namespace detail {
+
 void launch_dependent(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
+
+}  // namespace detail
+
+/// The kernel may start before the stream's earlier work ends. So it must call
+/// `ptx::wait_for_earlier_grids` before it writes global memory, or relies on what it reads there.
+template <class... Arguments>
+void launch_dependent(void (*kernel)(Arguments...), const Grid& grid, cudaStream_t stream,
+                      const std::type_identity_t<Arguments>&... arguments) {
+  void* addresses[]{const_cast<Arguments*>(&arguments)...};
+  detail::launch_dependent(reinterpret_cast<const void*>(kernel), grid, addresses, stream);
+}
 
 /// The same for a kernel of one parameter, whose dynamic shared memory is a `Shared`, or the
 /// grid's `shared_bytes` if that is more.
 template <auto kKernel, class Shared, class Params>
-void launch_with_shared(Grid grid, Params& params, cudaStream_t stream) {
+void launch_with_shared(Grid grid, const Params& params, cudaStream_t stream) {
   constexpr size_t kMostBytes = size_t{227} * 1024;
   static_assert(sizeof(Shared) <= kMostBytes);
-  const auto* kernel = reinterpret_cast<const void*>(kKernel);
   static SharedMemoryLimit limit;
-  limit.raise(kernel, kMostBytes);
+  limit.raise(reinterpret_cast<const void*>(kKernel), kMostBytes);
   grid.shared_bytes = std::max(grid.shared_bytes, sizeof(Shared));
-  void* argument = &params;
-  launch_dependent(kernel, grid, &argument, stream);
+  launch_dependent(kKernel, grid, stream, params);
 }
 
 }  // namespace pagewarp::gpu

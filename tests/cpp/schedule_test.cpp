@@ -63,6 +63,30 @@ TEST(Schedule, OnlyAShortLineGetsFewerSharesToSpareItsMerge) {
   EXPECT_EQ(quota(125), 1);
 }
 
+// The workspace is sized without the hint.
+TEST(Schedule, NoHintAsksForMoreStates) {
+  constexpr int kQueries = 256;
+  BatchSpec spec;
+  spec.requests.assign(4, {kQueries, 9000});
+  const Batch batch(spec);
+  for (const auto& [width, rows] : {std::pair(64, 192), {128, 128}, {256, 128}, {512, 64}}) {
+    for (const int prefix : {0, 1024}) {
+      Problem problem = batch.problem;
+      problem.v.width = width;
+      problem.prefix.keys = prefix;
+      const Tiling tiling{.rows = rows, .keys = 64};
+      const Schedule unhinted = make_schedule(problem, tiling, 1);
+      ASSERT_EQ(unhinted.route, Route::both);
+      for (const auto& [hint, route] : {std::pair(1, Route::line), {kQueries, Route::tickets}}) {
+        problem.max_queries = hint;
+        const Schedule hinted = make_schedule(problem, tiling, 1);
+        EXPECT_EQ(hinted.route, route);
+        EXPECT_LE(hinted.states, unhinted.states) << "width " << width << ", hint " << hint;
+      }
+    }
+  }
+}
+
 TEST(Schedule, NoShareOfTheLineIsLongerThanItsPart) {
   for (int seed = 0; seed < 500; ++seed) {
     Random random(seed);

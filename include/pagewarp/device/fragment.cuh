@@ -17,13 +17,17 @@
 namespace pagewarp {
 
 inline constexpr int kFragmentRows = 64;
+inline constexpr int kWarpRows = kFragmentRows / kWarpgroupWarps;
 inline constexpr int kRowsPerThread = 2;
 inline constexpr int kQuadThreads = 4;
 
+PAGEWARP_DEVICE uint32_t warp_first_row(uint32_t thread = threadIdx.x) {
+  return thread % kWarpgroupThreads / kWarpThreads * kWarpRows;
+}
+
 /// The matrix row of a thread's row `r`, 0 or 1.
 PAGEWARP_DEVICE int fragment_row(int r, uint32_t thread = threadIdx.x) {
-  return thread % kWarpgroupThreads / kWarpThreads * 16 + thread % kWarpThreads / kQuadThreads +
-         8 * r;
+  return warp_first_row(thread) + thread % kWarpThreads / kQuadThreads + 8 * r;
 }
 
 /// See `fresh_thread_index`.
@@ -83,7 +87,7 @@ struct RegisterTile {
 
   template <class Layout>
   PAGEWARP_DEVICE void load(TileView<Layout, kRows, kColumns, Major::row> source) {
-    const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + lane_index() % 16;
+    const int row = warp_first_row() + lane_index() % 16;
     const uint32_t first = source.offset(row, lane_index() / 16 * 2 * kColumnsPerRegister);
     PAGEWARP_UNROLL
     for (int column = 0; column < kColumns; column += 4 * kColumnsPerRegister) {
@@ -113,7 +117,7 @@ struct RegisterTile {
   /// The 8 rows of one column that this lane addresses, among the 16 columns from `first`.
   template <class View>
   PAGEWARP_DEVICE static uint32_t line_of(View view, int first) {
-    const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16 + (lane_index() & 8);
+    const int row = warp_first_row() + (lane_index() & 8);
     return view.address + View::offset(row, lane_index() / 16 * 8 + lane_index() % 8) +
            View::offset(0, first);
   }

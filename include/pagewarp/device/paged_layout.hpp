@@ -51,6 +51,7 @@ struct PagedTensor {
   int64_t token_stride = 0;
   int64_t head_stride = 0;
 
+  PAGEWARP_HOST_DEVICE int64_t tokens() const { return int64_t{pages} * page_size; }
   PAGEWARP_HOST_DEVICE bool has_rows() const { return pages > 0 && page_size > 0; }
   PAGEWARP_HOST_DEVICE bool holds(int page) const { return Range{0, pages}.contains(page); }
 

@@ -274,7 +274,7 @@ PAGEWARP_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Under dependent launch, nothing that an earlier kernel wrote may be read before this.
+/// Under dependent launch, nothing that an earlier kernel wrote can be relied on before this.
 PAGEWARP_DEVICE void wait_for_earlier_grids() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 PAGEWARP_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -30,6 +30,19 @@ struct SequenceExtents {
   const int32_t* used = nullptr;      ///< [batch] slots in use, counting the left pad.
   const int32_t* left_pad = nullptr;  ///< [batch] slots before the first token.
 
+  /// In packed storage, the entry whose offsets surround `slot`, if they rise and one does. It is
+  /// always below a positive `batch`.
+  PAGEWARP_HOST_DEVICE int entry_at(int slot, int batch) const {
+    // In a decode step slot i is that of entry i, which saves a chain of dependent loads.
+    if (slot < batch && offsets[slot] <= slot && slot < offsets[slot + 1]) return slot;
+    Range entries{0, batch};
+    while (entries.size() > 1) {
+      const int middle = entries.begin + entries.size() / 2;
+      (offsets[middle] <= slot ? entries.begin : entries.end) = middle;
+    }
+    return entries.begin;
+  }
+
   /// Whatever the arrays hold, the result lies within the capacity.
   PAGEWARP_HOST_DEVICE Extent operator[](int entry) const {
     Range slots{0, capacity};

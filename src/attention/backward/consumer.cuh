@@ -13,6 +13,7 @@
 
 #include "attention/backward/params.cuh"
 #include "attention/backward/query_sums.cuh"
+#include "attention/backward/steps.cuh"
 #include "attention/scores.cuh"
 #include "pagewarp/device/mma.cuh"
 #include "runtime/turn.cuh"

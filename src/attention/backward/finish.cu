@@ -76,15 +76,13 @@ __global__ void __launch_bounds__(kRowCtaThreads)
 
 void launch_finish(const Call& call, cudaStream_t stream) {
   const BackwardProblem& problem = call.problem;
-  FinishParams params{call, problem.grad_sinks != nullptr ? problem.q.heads : 0,
-                      RowGrid<kRowLanes>(problem.q)};
+  const FinishParams params{call, problem.grad_sinks != nullptr ? problem.q.heads : 0,
+                            RowGrid<kRowLanes>(problem.q)};
   const int ctas = params.sinks + params.queries.ctas();
   if (ctas == 0) return;
-  void* arguments[]{&params};
   const auto kernel =
       problem.dtype == DType::bfloat16 ? finish_kernel<__nv_bfloat16> : finish_kernel<__half>;
-  launch_dependent(reinterpret_cast<const void*>(kernel), {.ctas = ctas, .threads = kRowCtaThreads},
-                   arguments, stream);
+  launch_dependent(kernel, {.ctas = ctas, .threads = kRowCtaThreads}, stream, params);
 }
 
 }  // namespace pagewarp::gpu::bwd

@@ -76,10 +76,10 @@ PagedTensorMap whole_tile_map(const PagedTensor& tensor) {
 template <class Config>
 void launch_config(const Call& call, cudaStream_t stream) {
   const BackwardProblem& problem = call.problem;
-  Params params{call, whole_tile_map<typename Config::KeyTile>(problem.k),
-                whole_tile_map<typename Config::ValueTile>(problem.v),
-                whole_tile_map<typename Config::QueryTile>(problem.q),
-                whole_tile_map<typename Config::GradOutTile>(problem.grad_out)};
+  const Params params{call, whole_tile_map<typename Config::KeyTile>(problem.k),
+                      whole_tile_map<typename Config::ValueTile>(problem.v),
+                      whole_tile_map<typename Config::QueryTile>(problem.q),
+                      whole_tile_map<typename Config::GradOutTile>(problem.grad_out)};
   launch_with_shared<backward_kernel<Config>, SharedMemory<Config>>(
       {.ctas = call.tiling.workers * Config::kTeam,
        .threads = kRoles.threads(),

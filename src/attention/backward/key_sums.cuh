@@ -27,7 +27,7 @@ class KeySums {
       : params_(params),
         item_(item),
         consumer_(consumer),
-        first_key_(item.first_key + first_row + warp_index() % kWarpgroupWarps * 16),
+        first_key_(item.first_key + first_row + warp_index() % kWarpgroupWarps * kWarpRows),
         keys_(item.sequence.keys - first_key_) {
     if (keys_ > 0 && item.part > 0) progress().wait_for(item.part);
     __syncwarp();

@@ -107,15 +107,13 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
 }  // namespace
 
 void launch_prepare(const Call& call, cudaStream_t stream) {
-  PrepareParams params{call, RowGrid<kQuadThreads>(call.problem.q),
-                       RowGrid<kQuadThreads>(call.problem.k)};
-  void* arguments[]{&params};
+  const PrepareParams params{call, RowGrid<kQuadThreads>(call.problem.q),
+                             RowGrid<kQuadThreads>(call.problem.k)};
   const auto kernel = call.problem.dtype == DType::bfloat16 ? prepare_kernel<__nv_bfloat16>
                                                             : prepare_kernel<__half>;
   launch_dependent(
-      reinterpret_cast<const void*>(kernel),
-      {.ctas = 1 + params.queries.ctas() + params.keys.ctas(), .threads = kRowCtaThreads},
-      arguments, stream);
+      kernel, {.ctas = 1 + params.queries.ctas() + params.keys.ctas(), .threads = kRowCtaThreads},
+      stream, params);
 }
 
 }  // namespace pagewarp::gpu::bwd

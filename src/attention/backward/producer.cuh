@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/backward/params.cuh"
+#include "attention/backward/steps.cuh"
 #include "pagewarp/device/paged_tma.cuh"
 #include "plan/ticket_sort.cuh"
 

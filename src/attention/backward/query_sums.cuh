@@ -11,6 +11,7 @@
 
 #include "attention/backward/params.cuh"
 #include "attention/backward/progress.cuh"
+#include "attention/backward/steps.cuh"
 
 namespace pagewarp::gpu::bwd {
 

@@ -26,9 +26,7 @@ template <int kRowLanes>
 class RowGrid {
  public:
   explicit RowGrid(const PagedTensor& tensor)
-      : tokens_(int64_t{tensor.pages} * tensor.page_size),
-        heads_(tensor.heads),
-        page_size_(greater(tensor.page_size, 1)) {}
+      : tokens_(tensor.tokens()), heads_(tensor.heads), page_size_(greater(tensor.page_size, 1)) {}
 
   PAGEWARP_HOST_DEVICE int ctas() const {
     return static_cast<int>((tokens_ + kCtaRows - 1) / kCtaRows) * heads_.value();
@@ -55,15 +53,8 @@ class RowGrid {
 PAGEWARP_DEVICE Sequence sequence_at(const Problem& problem, const SequenceExtents& extents,
                                      Slot slot) {
   if (problem.batch == 0) return {};
-  int entry = slot.page;
-  if (extents.packing == Packing::packed) {
-    for (int end = problem.batch; end - entry > 1;) {
-      const int middle = (entry + end) / 2;
-      const bool later = extents.offsets[middle] <= slot.token;
-      entry = later ? middle : entry;
-      end = later ? end : middle;
-    }
-  }
+  const bool packed = extents.packing == Packing::packed;
+  const int entry = packed ? extents.entry_at(slot.token, problem.batch) : slot.page;
   return entry < problem.batch ? read_sequence(problem, entry) : Sequence{};
 }
 

@@ -15,6 +15,7 @@
 #include "attention/backward/consumer.cuh"
 #include "attention/backward/elementwise.cuh"
 #include "attention/backward/key_sums.cuh"
+#include "runtime/partner.cuh"
 
 namespace pagewarp::gpu::bwd {
 
@@ -108,11 +109,8 @@ class WideConsumer : Consumer<Config> {
     ptx::named_barrier_sync(1 + kConsumers, kWarpgroupThreads);  // After those of the turns.
     if (warp_index() % kWarpgroupWarps == 0 && ptx::elect_one()) {
       Barrier& full = shared_.logit_pipeline.full[logits_.stage];
-      const uint32_t half = this->own_logits().address;
-      const int partner = cluster_rank() ^ 1;
       full.arrive_expecting(kBytes);
-      ptx::copy_in_cluster(ptx::map_to_rank(half, partner), half, kBytes,
-                           ptx::map_to_rank(ptx::shared_address(&full), partner));
+      send_to_partner(this->own_logits().address, kBytes, full);
     }
     __syncwarp();
   }

@@ -16,18 +16,6 @@ struct NewToken {
   int index;  ///< Among its sequence's new tokens.
 };
 
-/// The entry whose offsets surround `token`, if they rise and one does.
-PAGEWARP_HOST_DEVICE int search_offsets(const int32_t* offsets, int batch, int token) {
-  // In a decode step token i is that of entry i, which saves a chain of dependent loads.
-  if (token < batch && offsets[token] <= token && token < offsets[token + 1]) return token;
-  Range entries{0, batch};
-  while (entries.size() > 1) {
-    const int middle = entries.begin + entries.size() / 2;
-    (offsets[middle] <= token ? entries.begin : entries.end) = middle;
-  }
-  return entries.begin;
-}
-
 PAGEWARP_HOST_DEVICE NewToken find_token(const AppendProblem& problem, const Transfer& transfer,
                                          int number) {
   const Slot slot = transfer.grid.slot(number);
@@ -35,7 +23,7 @@ PAGEWARP_HOST_DEVICE NewToken find_token(const AppendProblem& problem, const Tra
   NewToken token{.slot = slot, .entry = slot.page, .index = slot.token};
   if (transfer.extents.packing == Packing::packed) {
     if (problem.batch == 0) return padding;
-    token.entry = search_offsets(transfer.extents.offsets, problem.batch, number);
+    token.entry = transfer.extents.entry_at(number, problem.batch);
     const Extent extent = transfer.extents[token.entry];
     token.index = number - extent.offset;
     if (!Range{0, extent.length}.contains(token.index)) return padding;
@@ -54,7 +42,7 @@ PAGEWARP_HOST_DEVICE Slot cache_slot_of(const AppendProblem& problem, const NewT
   if (problem.lengths == nullptr) {
     const PagedTensor& cache = problem.keys.target;
     const int64_t slot = problem.slots[token.slot];
-    if (slot < 0 || slot >= int64_t{cache.pages} * cache.page_size) return {kNoPage, 0};
+    if (slot < 0 || slot >= cache.tokens()) return {kNoPage, 0};
     return {static_cast<int>(slot / cache.page_size), static_cast<int>(slot % cache.page_size)};
   }
   const int row = cache_row_of(problem, token.entry);

@@ -47,15 +47,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Job>
-void launch(Job& job, int64_t steps, Device device, void* stream) {
+void launch(const Job& job, int64_t steps, Device device, void* stream) {
   const int64_t most_ctas = int64_t{hopper_hardware(device).sms} * kMaxCtasPerSm;
   if (steps == 0) return;
   const auto ctas = static_cast<int>(std::min((steps + kThreads - 1) / kThreads, most_ctas));
   const CurrentDevice current(device);
-  void* arguments[]{&job, &steps};
-  launch_dependent(reinterpret_cast<const void*>(strip_kernel<Job>),
-                   {.ctas = ctas, .threads = kThreads}, arguments,
-                   static_cast<cudaStream_t>(stream));
+  launch_dependent(strip_kernel<Job>, {.ctas = ctas, .threads = kThreads},
+                   static_cast<cudaStream_t>(stream), job, steps);
 }
 
 template <int kCapacity>

@@ -117,7 +117,7 @@ void launch(const fwd::Call& call) {
       using Chosen = Config<Query, kRow>;
       using Tile = typename Chosen::CacheTile;
       static_assert(sizeof(SharedMemory<Chosen>) <= kSharedBytes);
-      Params params = fwd::make_params<Tile, Tile>(call);
+      const Params params = fwd::make_params<Tile, Tile>(call);
       launch_with_shared<decode_kernel<Chosen>, SharedMemory<Chosen>>(grid_for(call), params,
                                                                       call.stream);
     }

@@ -82,7 +82,7 @@ template <class Values>
 PAGEWARP_DEVICE Widened widen_values(Values values, int slab, int first) {
   constexpr int kRegisters = kWidenedDepth / 8;
   constexpr uint32_t kEvenBytesFirst = 0x3120;
-  const int warp_column = threadIdx.x % kWarpgroupThreads / kWarpThreads * 16;
+  const int warp_column = warp_first_row();
   const uint32_t own =
       Values::Layout::offset_after(values.offset(lane_index(), warp_column), slab * kFragmentRows);
   uint32_t stored[kRegisters];

@@ -7,7 +7,7 @@
 
 #include "attention/decode/config.cuh"
 #include "attention/decode/products.cuh"
-#include "attention/forward/producer.cuh"
+#include "attention/forward/queries.cuh"
 
 namespace pagewarp::gpu::decode {
 

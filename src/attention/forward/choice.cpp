@@ -48,7 +48,7 @@ bool tiles_pair_up(const Problem& problem, const Shape& shape) {
 }
 
 bool teams_pay(const Problem& problem, const Shape& shape) {
-  const int64_t rows = int64_t{problem.q.pages} * problem.q.page_size * problem.group.value();
+  const int64_t rows = problem.q.tokens() * problem.group.value();
   const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
   // The widest heads have tiles of only 64 rows, and loads that cost as much as the products.
   if (shape.splits_columns()) return rows > int64_t{shape.tile_rows()} * sequences;
@@ -90,13 +90,11 @@ struct Row {
 };
 
 Row general_row(const Problem& problem) {
-  const auto* shape = std::ranges::find_if(kShapes, [&](const Shape& candidate) {
-    return candidate.serves(problem) &&
-           (candidate.timing == Serves::any_keys || has_late_keys(problem, candidate));
+  const int index = narrowest_shape(kShapes, problem, [&](const Shape& shape) {
+    return shape.timing == Serves::any_keys || has_late_keys(problem, shape);
   });
-  return {Kernel::general,
-          static_cast<int>(shape - kShapes.begin()),
-          {.rows = shape->tile_rows(), .keys = shape->block_keys}};
+  const Shape& shape = kShapes.at(index);
+  return {Kernel::general, index, {.rows = shape.tile_rows(), .keys = shape.block_keys}};
 }
 
 Row row_for(const Problem& problem) {
@@ -147,9 +145,8 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   tiling.team = in_teams ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.gang = in_teams ? 1 : gang_size(problem, sms);
-  // L2 is two halves, and a line that SMs of both halves read is kept in each.
-  tiling.cached_keys =
-      hardware.l2_bytes / 2 / ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
+  tiling.cached_keys = hardware.common_l2_bytes() /
+                       ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.team);
   return {.kernel = kernel,

@@ -1,5 +1,5 @@
 // Chooses the kernel, the load path and the grid from what the host knows: shapes, never lengths.
-// Under batch invariance only the kernel's shape decides a result's bits, and it follows from the
+// Under batch invariance only the tiles' sizes decide a result's bits, and they follow from the
 // widths alone.
 #pragma once
 

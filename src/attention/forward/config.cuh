@@ -31,7 +31,7 @@ struct Config {
   static constexpr Summing kSumming =
       std::is_same_v<Query, Fp8> ? Summing::float16 : Summing::float32;
   static constexpr bool kWidensKeys = !std::is_same_v<Stored, Query>;
-  /// Beside a widener there is room only for FP8 ones.
+  /// Beside a widener, only FP8 queries fit in registers.
   static constexpr bool kQueryInRegisters =
       kShape.query_home == QueryHome::registers && !kWidensKeys;
 

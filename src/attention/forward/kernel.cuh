@@ -1,6 +1,6 @@
 // The general kernel, for any mix of prefill and decode: persistent, one CTA an SM, with one
-// producer warpgroup, two or three consumers, and for an FP8 cache a widener. Under multicast two
-// CTAs form a team, on neighbouring tiles.
+// producer warpgroup, two or three consumers, and for an FP8 cache a widener. Two CTAs may form
+// a team, which shares the loads of neighbouring tiles.
 #pragma once
 
 #include <cstddef>

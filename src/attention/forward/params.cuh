@@ -64,7 +64,7 @@ Params make_params(const Call& call) {
           .logits = LogitMap::of(problem.scale, problem.softcap),
           .schedule = choice.schedule,
           .plan = plan,
-          .states = {plan.states, choice.schedule.state_floats, problem.v.width}};
+          .states = States::of(problem, choice.schedule, plan)};
 }
 
 /// The descales of one sequence and KV head, applied.

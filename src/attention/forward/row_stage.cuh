@@ -11,8 +11,6 @@
 
 namespace pagewarp::gpu::fwd {
 
-inline constexpr int kWarpRows = kFragmentRows / kWarpgroupWarps;
-
 /// `Tile` has a stage for each consumer warp. The whole warp makes each call.
 template <class Tile>
 class RowStage {

@@ -2,7 +2,9 @@
 // for both 16-bit types of queries, and those with an FP8 cache for FP8 queries too.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "plan/problem.hpp"
 
@@ -60,10 +62,22 @@ inline constexpr std::array kShapes{
     Shape{Form::wide,    64,  512,    2,     64,  2, 2,  QueryHome::shared},
     Shape{Form::wide,   512,  512,    2,     64,  1, 1,  QueryHome::shared},
     Shape{Form::latent,  64,  512,    2,     64,  2, 2,  QueryHome::shared},
-    Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::shared},
+    Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::registers},
     Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::registers},
     Shape{Form::fp8,    256,  256,    2,     48,  2, 2,  QueryHome::shared},
 };
 // clang-format on
+
+/// Batch invariance rests on this: which of two such rows runs depends on the batch and its pages.
+consteval bool late_rows_have_the_next_rows_tiles() {
+  const auto tiles = [](const Shape& shape) {
+    return std::tuple(shape.form, shape.head_dim, shape.value_dim, shape.consumers,
+                      shape.block_keys);
+  };
+  return std::ranges::adjacent_find(kShapes, [&](const Shape& row, const Shape& next) {
+           return row.timing == Serves::late_keys && tiles(row) != tiles(next);
+         }) == kShapes.end();
+}
+static_assert(late_rows_have_the_next_rows_tiles());
 
 }  // namespace pagewarp::gpu::fwd

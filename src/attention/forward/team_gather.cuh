@@ -1,11 +1,11 @@
-// A gather's stand-in for multicast. Copies of 16 bytes take more of shared memory's time than a
-// bulk copy does, and the products wait for them. So each CTA of a team gathers half of a tile's
-// rows, and passes them on to the other in bulk.
+// A gather's stand-in for multicast. The products slow down while copies of 16 bytes land, so each
+// CTA of a team gathers only half of a tile's rows, and passes them on to the other in bulk.
 #pragma once
 
 #include <cstdint>
 
 #include "pagewarp/device/paged_gather.cuh"
+#include "runtime/partner.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -42,13 +42,10 @@ class TeamGather {
     fence_tile_writes();
     __syncwarp();
     if (ptx::elect_one()) {
-      const int partner = cluster_rank() ^ 1;
       full_->arrive_expecting(Layout::kBytes / 2);
       PAGEWARP_UNROLL
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
-        const uint32_t rows = half_ + panel * Layout::kPanelBytes;
-        ptx::copy_in_cluster(ptx::map_to_rank(rows, partner), rows, Layout::kPanelBytes / 2,
-                             ptx::map_to_rank(ptx::shared_address(full_), partner));
+        send_to_partner(half_ + panel * Layout::kPanelBytes, Layout::kPanelBytes / 2, *full_);
       }
     }
     __syncwarp();

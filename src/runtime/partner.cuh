@@ -1,0 +1,18 @@
+// Bulk copies between the two CTAs of a team.
+#pragma once
+
+#include <cstdint>
+
+#include "pagewarp/device/pipeline.cuh"
+
+namespace pagewarp::gpu {
+
+/// Copies to the same place in the other CTA, where the bytes count towards the twin of `full`. One
+/// thread calls it, after `fence_tile_writes` by those that wrote them.
+PAGEWARP_DEVICE void send_to_partner(uint32_t address, uint32_t bytes, Barrier& full) {
+  const int partner = cluster_rank() ^ 1;
+  ptx::copy_in_cluster(ptx::map_to_rank(address, partner), address, bytes,
+                       ptx::map_to_rank(ptx::shared_address(&full), partner));
+}
+
+}  // namespace pagewarp::gpu
