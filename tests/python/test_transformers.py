@@ -1,6 +1,7 @@
 """Whole models on pagewarp, against transformers' eager attention and experts."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -156,3 +157,27 @@ def test_continuous_batching_picks_the_greedy_tokens(device, family, monkeypatch
         # The best logit and the chosen one may each be off by twice eager's error.
         shortfall = logits.amax(1) - logits.gather(1, text[0, -new:, None])[:, 0]
         assert shortfall.max() <= max(2e-5, 4 * (rough - logits).abs().max())
+
+
+def test_a_cache_that_is_handed_over_is_updated_first():
+    """Releases 5.19 to 5.23 call like this. The tests install the newest, which does not."""
+    module = models("llama", "cpu")[0].model.layers[1].self_attn
+    q = torch.randn(1, 8, 1, 16)
+    k, v = torch.randn(2, 1, 2, 5, 16)
+
+    def update(new_k, new_v, layer, options):
+        options["cu_seq_lens_k"] = options["cu_seq_lens_k"][layer]
+        return torch.cat([k[:, :, :4], new_k], 2), torch.cat([v[:, :, :4], new_v], 2)
+
+    out, _ = transformers.AttentionInterface()["pagewarp"](
+        module,
+        q,
+        k[:, :, 4:],
+        v[:, :, 4:],
+        None,
+        cache=SimpleNamespace(update=update),
+        cu_seq_lens_q=torch.tensor([0, 1]),
+        cu_seq_lens_k={1: torch.tensor([0, 5])},
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    torch.testing.assert_close(out, expected.transpose(1, 2))

@@ -18,7 +18,7 @@ import pagewarp
 
 __all__: list[str] = []
 
-require_version("transformers>=5.15")
+require_version("transformers>=5.17")
 
 _NAME = "pagewarp"
 _PAGED_NAME = f"paged|{_NAME}"
@@ -177,6 +177,10 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns [batch, tokens, heads, dim]."""
+    # In continuous batching, releases 5.19 to 5.23 leave this update to the attention function. It
+    # also picks the layer's offsets.
+    if isinstance(options.get("cu_seq_lens_k"), dict):
+        key, value = options["cache"].update(key, value, module.layer_idx, options)
     _check_options(module, attention_mask, dropout, options)
     mask = attention_mask or _Mask(sliding_window)
     q, k, v = (tensor.transpose(1, 2) for tensor in _autocast(query, key, value))
@@ -208,7 +212,7 @@ def _attention(
 def _paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Continuous batching, in the releases that leave updating the cache to this function."""
+    """Continuous batching, up to release 5.18, where each implementation has a paged twin."""
     indices = options["read_index"], options["write_index"]
     gathered = options["cache"].update(key, value, module.layer_idx, *indices)
     key, value = (tensor.transpose(0, 1)[None] for tensor in gathered)
