@@ -101,6 +101,9 @@ struct Problem {
   Floats weights{};  ///< A row for each token.
   Gate gate{};
   bool batch_invariant = false;
+  /// Null, or where the first product is kept for the backward pass: 2 I numbers for each route,
+  /// with the bias and without the limit. The order of the rows is the back end's own.
+  Rows preactivation{};
 
   PAGEWARP_HOST_DEVICE int routes() const { return tokens * top_k; }
   PAGEWARP_HOST_DEVICE int hidden() const { return gate_up.depth; }
