@@ -63,4 +63,12 @@ void pack_experts(const experts::Packing& /*packing*/, const Launch& /*launch*/)
   refuse_cuda_tensor("data");
 }
 
+size_t packed_product_workspace_bytes(const experts::ProductProblem& /*problem*/) {
+  refuse_cuda_tensor("a");
+}
+
+void packed_product(const experts::ProductProblem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("a");
+}
+
 }  // namespace pagewarp::gpu

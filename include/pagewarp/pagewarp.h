@@ -388,6 +388,39 @@ typedef struct pagewarp_experts {
   int32_t interleaved;   /**< A flag: the gates are the even rows of the checkpoint and the bias. */
 } pagewarp_experts;
 
+/** The arguments of pagewarp_grouped_mm_packed(), as in pagewarp::PackedMmArgs. */
+typedef struct pagewarp_grouped_mm_packed_args {
+  size_t size; /**< Of this struct, as the caller was compiled. */
+
+  pagewarp_tensor a;    /**< bfloat16 [M, K]. */
+  pagewarp_experts b;   /**< [G, N, K], in any format but PAGEWARP_FORMAT_PLAIN. */
+  pagewarp_tensor out;  /**< Written: bfloat16 [M, N], or [M, N / 2] under an activation. */
+  pagewarp_tensor offs; /**< int32 [G]: where each group's rows end. */
+  pagewarp_tensor bias; /**< Optional [G, N]. */
+
+  int32_t features;   /**< N, which packed data need not show. */
+  int32_t activation; /**< PAGEWARP_ACTIVATION_SWIGLU_INTERLEAVED if and only if `b` is so. */
+  int32_t sm_margin;  /**< SMs to leave free for other kernels. */
+  int32_t validate;   /**< A flag: synchronise, and refuse a bad offset by name. */
+} pagewarp_grouped_mm_packed_args;
+
+/** No tensors and no options. */
+static inline pagewarp_grouped_mm_packed_args pagewarp_grouped_mm_packed_defaults(void) {
+  pagewarp_grouped_mm_packed_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/** Sets `*bytes` to the workspace of pagewarp_grouped_mm_packed. `args->out` may be absent. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_grouped_mm_packed_workspace_bytes(
+    const pagewarp_grouped_mm_packed_args* args, size_t* bytes);
+
+/** A grouped GEMM by FP8 or 4-bit weights. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_grouped_mm_packed(const pagewarp_grouped_mm_packed_args* args, void* workspace,
+                           size_t workspace_bytes, void* stream);
+
 /** The arguments of pagewarp_moe(), as in pagewarp::MoeArgs. */
 typedef struct pagewarp_moe_args {
   size_t size; /**< Of this struct, as the caller was compiled. */

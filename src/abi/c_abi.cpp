@@ -16,6 +16,7 @@
 #include "pagewarp/attention_backward.hpp"
 #include "pagewarp/build_info.hpp"
 #include "pagewarp/grouped_mm.hpp"
+#include "pagewarp/grouped_mm_packed.hpp"
 #include "pagewarp/merge.hpp"
 #include "pagewarp/moe.hpp"
 #include "pagewarp/pagewarp.h"
@@ -246,6 +247,19 @@ Experts from_c(const pagewarp_experts& experts) {
           .interleaved = experts.interleaved != 0};
 }
 
+PackedMmArgs from_c(const pagewarp_grouped_mm_packed_args* given) {
+  const auto args = completed(given, pagewarp_grouped_mm_packed_defaults(), "grouped_mm_packed");
+  return {.a = from_c(args.a),
+          .b = from_c(args.b),
+          .features = args.features,
+          .out = from_c(args.out),
+          .offs = from_c(args.offs),
+          .bias = from_c(args.bias),
+          .activation = Activation{args.activation},
+          .sm_margin = args.sm_margin,
+          .validate = args.validate != 0};
+}
+
 MoeArgs from_c(const pagewarp_moe_args* given) {
   const auto args = completed(given, pagewarp_moe_defaults(), "moe");
   return {.x = from_c(args.x),
@@ -351,6 +365,21 @@ pagewarp_status pagewarp_grouped_mm_list(const pagewarp_grouped_mm_list_args* ar
                                          size_t workspace_bytes, void* stream) {
   return status_of([&] {
     grouped_mm_list(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream);
+  });
+}
+
+pagewarp_status pagewarp_grouped_mm_packed_workspace_bytes(
+    const pagewarp_grouped_mm_packed_args* args, size_t* bytes) {
+  return status_of([&] {
+    require_bytes(bytes);
+    *bytes = grouped_mm_packed_workspace_bytes(from_c(args));
+  });
+}
+
+pagewarp_status pagewarp_grouped_mm_packed(const pagewarp_grouped_mm_packed_args* args,
+                                           void* workspace, size_t workspace_bytes, void* stream) {
+  return status_of([&] {
+    grouped_mm_packed(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream);
   });
 }
 

@@ -1,7 +1,11 @@
 target_sources(pagewarp_core PRIVATE
+  cpu/grouped_rows.cpp
   cpu/moe.cpp
+  cpu/packed_product.cpp
+  grouped_mm_packed.cpp
   moe.cpp
-  problem/arguments.cpp)
+  problem/arguments.cpp
+  problem/product_arguments.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
     sm90/combine.cu
@@ -13,5 +17,5 @@ if(PAGEWARP_CUDA)
     sm90/routing.cu)
 endif()
 
-set_property(SOURCE cpu/moe.cpp TARGET_DIRECTORY pagewarp_core
-  PROPERTY COMPILE_OPTIONS ${vector_flags})
+set_property(SOURCE cpu/grouped_rows.cpp cpu/moe.cpp cpu/packed_product.cpp
+  TARGET_DIRECTORY pagewarp_core PROPERTY COMPILE_OPTIONS ${vector_flags})

@@ -3,39 +3,12 @@
 #include "moe/cpu/moe.hpp"
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
-#include "moe/cpu/strip.hpp"
-#include "runtime/cpu/crew.hpp"
+#include "moe/cpu/grouped_rows.hpp"
 
 namespace pagewarp::cpu {
 namespace {
-
-class FloatRows {
- public:
-  FloatRows(int rows, int width)
-      : stride_(padded_stride(width)),
-        lines_(std::make_unique_for_overwrite<Line[]>(rows * stride_ / kMaxLanes)) {}
-
-  float* operator[](int row) const {
-    return reinterpret_cast<float*>(lines_.get()) + row * stride_;
-  }
-
- private:
-  struct alignas(64) Line {
-    float floats[kMaxLanes];
-  };
-
-  size_t stride_;
-  std::unique_ptr<Line[]> lines_;
-};
-
-/// An expert that has routes in a pass, and their rows.
-struct Group {
-  int expert;
-  std::vector<RouteRows> routes;
-};
 
 class Layer {
  public:
@@ -53,7 +26,7 @@ class Layer {
       read_row(tokens_[i], problem_.x[pass.begin + i], problem_.dtype, problem_.hidden());
     }
     for (const MoeProduct product : {MoeProduct::gate_up, MoeProduct::down}) {
-      run_product(product, groups_of(pass, product));
+      multiply_groups(problem_, product, groups_of(pass, product), set_);
     }
 #pragma omp parallel for if (pass.size() > 1)
     for (int i = 0; i < pass.size(); ++i) combine(pass.begin + i, i);
@@ -73,21 +46,6 @@ class Layer {
     }
     std::erase_if(groups, [](const Group& group) { return group.routes.empty(); });
     return groups;
-  }
-
-  void run_product(MoeProduct product, const std::vector<Group>& groups) const {
-    const auto& weights = product == MoeProduct::gate_up ? problem_.gate_up : problem_.down;
-    const int strips = weights.half_rows / kStripFeatures;
-    Crew<StripStorage> crew(std::ssize(groups) * strips);
-
-#pragma omp parallel num_threads(crew.threads())
-    run_with(set_, [&]<class Machine>(Machine) {
-      Strip<Machine> strip(problem_, product, crew.storage());
-      crew.take_jobs([&](int64_t job) {
-        const Group& group = groups[job / strips];
-        strip.run(group.expert, static_cast<int>(job % strips) * kStripFeatures, group.routes);
-      });
-    });
   }
 
   /// `index` is the token's within the pass. Its widened row is free by now, and takes the sums.

@@ -12,19 +12,19 @@
 namespace pagewarp::experts {
 namespace {
 
-constexpr int kHalfRowStep = 16;  // The rows that one warp multiplies.
 constexpr std::array kFormatNames{"plain", "fp8_block", "mxfp4", "int4"};
 
 bool is_known(WeightFormat format) {
   return format >= WeightFormat::plain && format <= WeightFormat::int4;
 }
 
+}  // namespace
+
 std::string format_text(WeightFormat format) {
   const int number = static_cast<int>(format);
   return is_known(format) ? kFormatNames[number] : std::to_string(number);
 }
 
-/// Returns `size`, which counts `things` of `tensor`.
 int require_multiple(const Argument& tensor, int64_t size, const char* things, int step, int most) {
   if (size < step || size > most || size % step != 0) {
     refuse(tensor.name(), " has ", size, " ", things, "; expected a multiple of ", step, " from ",
@@ -32,6 +32,15 @@ int require_multiple(const Argument& tensor, int64_t size, const char* things, i
   }
   return static_cast<int>(size);
 }
+
+void require_gatherable(const Argument& tokens) {
+  if (tokens.byte_stride(0) > std::numeric_limits<uint32_t>::max()) {
+    refuse(tokens.name(), " has stride ", tokens.stride(0),
+           " on axis 0; expected one under 2^32 bytes");
+  }
+}
+
+namespace {
 
 /// The axes from `first` on have no gaps. The tensor is addressable.
 void require_contiguous_from(const Argument& tensor, int first) {
@@ -61,15 +70,6 @@ Gate gate_of(const MoeArgs& args) {
   return gate;
 }
 
-/// What refusals call one product's tensors and their axes.
-struct ProductNames {
-  const char* data;
-  const char* scale;
-  const char* bias;
-  const char* axes;
-  const char* bias_axes;
-};
-
 constexpr ProductNames kGateUp{.data = "gate_up",
                                .scale = "gate_up.scale",
                                .bias = "gate_up_bias",
@@ -81,6 +81,17 @@ constexpr ProductNames kDown{.data = "down",
                              .axes = "[E, H, I], where gate_up is [E, 2 I, H]",
                              .bias_axes = "[E, H]"};
 constexpr const char* kPackedAxes = "[E, N / 8, ceil(K / 64), words], as pack_experts writes it";
+
+Floats read_floats(const Argument& floats, const Argument& x, int count, int width,
+                   const char* axes) {
+  floats.require_shape({count, width}, axes);
+  floats.require_float32_or(x.dtype());
+  floats.require_device_of(x);
+  floats.require_contiguous_rows();
+  return {.data = floats.data<void>(),
+          .stride = floats.stride(0),
+          .is_float32 = floats.dtype() == DType::float32};
+}
 
 /// Construction checks all but `out`.
 class LayerReader {
@@ -129,10 +140,7 @@ class LayerReader {
     }
     x_.require_product_dtype();
     x_.require_vector_rows();
-    // The GPU's gather holds the stride in 32 bits.
-    if (x_.byte_stride(0) > std::numeric_limits<uint32_t>::max()) {
-      refuse("x has stride ", x_.stride(0), " on axis 0; expected one under 2^32 bytes");
-    }
+    require_gatherable(x_);
     problem_.dtype = x_.dtype();
     problem_.x = {.data = x_.data<char>(), .stride = x_.byte_stride(0)};
   }
@@ -146,71 +154,10 @@ class LayerReader {
     const int step = is_packed() ? kGroupDepth : kHalfRowStep;
     const int inner = require_multiple(gate_up, rows, "rows (2 I)", 2 * step, 2 * kMaxWidth) / 2;
     const auto hidden = static_cast<int>(x_.size(1));
-    problem_.gate_up = read_product(kGateUp, args_.gate_up, args_.gate_up_bias, 2 * inner, hidden);
-    problem_.down = read_product(kDown, args_.down, args_.down_bias, hidden, inner);
-  }
-
-  Matrices read_product(const ProductNames& names, const Experts& given, const Tensor& bias,
-                        int rows, int depth) const {
     const int experts = problem_.choices.experts;
-    Matrices matrices{.half_rows = rows / 2, .depth = depth, .interleaved = given.interleaved};
-    read_data({names.data, given.data}, names.axes, matrices);
-
-    const Argument scale(names.scale, given.scale);
-    if (problem_.format == WeightFormat::fp8_block) {
-      scale.require_shape({experts, ceil_div(rows, kScaleBlock), ceil_div(depth, kScaleBlock)},
-                          "[E, ceil(N / 128), ceil(K / 128)]");
-      scale.require_dtype({DType::float32});
-      scale.require_device_of(x_);
-      scale.require_contiguous_rows();
-      matrices.scales = scale.data<const float>();
-      matrices.scale_expert_stride = scale.stride(0);
-      matrices.scale_row_stride = scale.stride(1);
-    } else if (scale) {
-      refuse(names.scale, " is given; expected none in the format ", format_text(problem_.format));
-    }
-    if (bias) matrices.bias = read_floats({names.bias, bias}, experts, rows, names.bias_axes);
-    return matrices;
-  }
-
-  void read_data(const Argument& data, const char* axes, Matrices& matrices) const {
-    const int experts = problem_.choices.experts;
-    const int rows = 2 * matrices.half_rows;
-    if (is_packed()) {
-      data.require_shape({experts, rows / kChunkRows, ceil_div(matrices.depth, kChunkDepth),
-                          chunk_words(problem_.format)},
-                         kPackedAxes);
-      data.require_dtype({DType::int32});
-    } else {
-      data.require_shape({experts, rows, matrices.depth}, axes);
-      problem_.format == WeightFormat::plain ? data.require_dtype_of(x_)
-                                             : data.require_dtype({DType::float8_e4m3});
-    }
-    data.require_device_of(x_);
-    data.require_vector_rows();
-    require_contiguous_from(data, 2);
-
-    // A tensor map takes strides from 1 to 2^40 bytes, even on an axis of size 1. One of its axes
-    // steps over half of a matrix.
-    matrices.data = data.data<char>();
-    matrices.row_stride = data.byte_stride(1);
-    const int64_t matrix_bytes = data.size(1) * matrices.row_stride;
-    matrices.expert_stride = experts == 1 ? matrix_bytes : data.byte_stride(0);
-    if (matrices.row_stride == 0 || matrices.expert_stride == 0 ||
-        matrix_bytes >= kStrideLimitBytes) {
-      refuse(data.name(), " has strides ", data.stride(0), " and ", data.stride(1),
-             " on its first axes; expected positive ones, and matrices under 2^40 bytes");
-    }
-  }
-
-  Floats read_floats(const Argument& floats, int count, int width, const char* axes) const {
-    floats.require_shape({count, width}, axes);
-    floats.require_float32_or(problem_.dtype);
-    floats.require_device_of(x_);
-    floats.require_contiguous_rows();
-    return {.data = floats.data<void>(),
-            .stride = floats.stride(0),
-            .is_float32 = floats.dtype() == DType::float32};
+    problem_.gate_up =
+        read_matrices(kGateUp, args_.gate_up, args_.gate_up_bias, x_, experts, 2 * inner, hidden);
+    problem_.down = read_matrices(kDown, args_.down, args_.down_bias, x_, experts, hidden, inner);
   }
 
   void read_choices() {
@@ -227,7 +174,7 @@ class LayerReader {
     ids.require_addressable();
     require_contiguous_from(ids, 0);
     problem_.weights =
-        read_floats({"weights", args_.weights}, problem_.tokens, problem_.top_k, kAxes);
+        read_floats({"weights", args_.weights}, x_, problem_.tokens, problem_.top_k, kAxes);
 
     Choices& choices = problem_.choices;
     choices.ids = ids.data<void>();
@@ -243,6 +190,69 @@ class LayerReader {
   const MoeArgs& args_;
   Argument x_;
   Problem problem_;
+};
+
+/// Checks stacks of matrices against the tokens that they multiply.
+class WeightReader {
+ public:
+  WeightReader(WeightFormat format, int experts, const Argument& x)
+      : format_(format), experts_(experts), x_(x) {}
+
+  Matrices read_product(const ProductNames& names, const Experts& given, const Tensor& bias,
+                        int rows, int depth) const {
+    Matrices matrices{.half_rows = rows / 2, .depth = depth, .interleaved = given.interleaved};
+    read_data({names.data, given.data}, names.axes, matrices);
+
+    const Argument scale(names.scale, given.scale);
+    if (format_ == WeightFormat::fp8_block) {
+      scale.require_shape({experts_, ceil_div(rows, kScaleBlock), ceil_div(depth, kScaleBlock)},
+                          "[E, ceil(N / 128), ceil(K / 128)]");
+      scale.require_dtype({DType::float32});
+      scale.require_device_of(x_);
+      scale.require_contiguous_rows();
+      matrices.scales = scale.data<const float>();
+      matrices.scale_expert_stride = scale.stride(0);
+      matrices.scale_row_stride = scale.stride(1);
+    } else if (scale) {
+      refuse(names.scale, " is given; expected none in the format ", format_text(format_));
+    }
+    if (bias) matrices.bias = read_floats({names.bias, bias}, x_, experts_, rows, names.bias_axes);
+    return matrices;
+  }
+
+ private:
+  void read_data(const Argument& data, const char* axes, Matrices& matrices) const {
+    const int rows = 2 * matrices.half_rows;
+    if (has_4_bits(format_)) {
+      data.require_shape({experts_, rows / kChunkRows, ceil_div(matrices.depth, kChunkDepth),
+                          chunk_words(format_)},
+                         kPackedAxes);
+      data.require_dtype({DType::int32});
+    } else {
+      data.require_shape({experts_, rows, matrices.depth}, axes);
+      format_ == WeightFormat::plain ? data.require_dtype_of(x_)
+                                     : data.require_dtype({DType::float8_e4m3});
+    }
+    data.require_device_of(x_);
+    data.require_vector_rows();
+    require_contiguous_from(data, 2);
+
+    // A tensor map takes strides from 1 to 2^40 bytes, even on an axis of size 1. One of its axes
+    // steps over half of a matrix.
+    matrices.data = data.data<char>();
+    matrices.row_stride = data.byte_stride(1);
+    const int64_t matrix_bytes = data.size(1) * matrices.row_stride;
+    matrices.expert_stride = experts_ == 1 ? matrix_bytes : data.byte_stride(0);
+    if (matrices.row_stride == 0 || matrices.expert_stride == 0 ||
+        matrix_bytes >= kStrideLimitBytes) {
+      refuse(data.name(), " has strides ", data.stride(0), " and ", data.stride(1),
+             " on its first axes; expected positive ones, and matrices under 2^40 bytes");
+    }
+  }
+
+  WeightFormat format_;
+  int experts_;
+  Argument x_;
 };
 
 Packing packing_without_target(const PackArgs& args) {
@@ -303,6 +313,11 @@ Problem make_problem(const MoeArgs& args) {
   out.require_no_overlap();
   problem.out = {.data = out.data<char>(), .stride = out.byte_stride(0)};
   return problem;
+}
+
+Matrices read_matrices(const ProductNames& names, const Experts& given, const Tensor& bias,
+                       const Argument& x, int experts, int rows, int depth) {
+  return WeightReader(given.format, experts, x).read_product(names, given, bias, rows, depth);
 }
 
 Tensor layout_of_packed(const PackArgs& args) {

@@ -5,6 +5,7 @@
 
 #include "moe/problem/packing.hpp"
 #include "moe/problem/problem.hpp"
+#include "moe/problem/product_problem.hpp"
 #include "runtime/launch.hpp"
 
 namespace pagewarp::gpu {
@@ -16,5 +17,10 @@ void moe(const experts::Problem& problem, const Launch& launch);
 
 /// There is at least one chunk.
 void pack_experts(const experts::Packing& packing, const Launch& launch);
+
+size_t packed_product_workspace_bytes(const experts::ProductProblem& problem);
+
+/// Enqueues the product, and refuses what `moe` does. The offsets may hold anything.
+void packed_product(const experts::ProductProblem& problem, const Launch& launch);
 
 }  // namespace pagewarp::gpu

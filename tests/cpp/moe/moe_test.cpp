@@ -1,4 +1,5 @@
-// The expert layer through C++ and C, on each instruction set. tests/python has the accuracy.
+// The expert layer and its product alone, through C++ and C, on each instruction set. tests/python
+// has the accuracy.
 #include "pagewarp/moe.hpp"
 
 #include <gtest/gtest.h>
@@ -7,10 +8,13 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "moe/cpu/moe.hpp"
+#include "moe/cpu/packed_product.hpp"
 #include "moe/problem/arguments.hpp"
+#include "moe/problem/product_arguments.hpp"
 #include "runtime/cpu/elements.hpp"
 #include "support/c_types.hpp"
 #include "support/instruction_sets.hpp"
@@ -154,6 +158,47 @@ struct Layer {
   std::vector<float> bias = std::vector<float>(size_t{kExperts} * 2 * kInner);
 };
 
+/// A layer's first product alone, ungated. The last two rows lie past the last offset.
+struct Product {
+  explicit Product(WeightFormat format) : layer(format) {}
+
+  PackedMmArgs args() const {
+    const MoeArgs whole = layer.args();
+    return {.a = whole.x,
+            .b = whole.gate_up,
+            .features = kFeatures,
+            .out = view(out, DType::bfloat16, {kTokens, kFeatures}),
+            .offs = view(ends, DType::int32, {kExperts}),
+            .bias = whole.gate_up_bias};
+  }
+
+  std::vector<uint16_t> expected() const {
+    std::vector<uint16_t> sums(out.size());
+    for (int i = 0; i < ends.back() * kFeatures; ++i) {
+      const int row = i / kFeatures;
+      const int expert = row < ends[0] ? 0 : 2;
+      float sum = layer.bias[expert * kFeatures + i % kFeatures];
+      for (int h = 0; h < kHidden; ++h) {
+        sum += static_cast<float>(layer.gate_up.at(expert, i % kFeatures, h)) *
+               BFloat16::widen(layer.x[row * kHidden + h]);
+      }
+      sums[i] = BFloat16::narrow(sum);
+    }
+    return sums;
+  }
+
+  static constexpr int kFeatures = 2 * kInner;
+  Layer layer;
+  std::vector<int32_t> ends{9, 9, kTokens - 2};
+  std::vector<uint16_t> out = std::vector<uint16_t>(size_t{kTokens} * kFeatures, 0xFFFF);
+};
+
+constexpr std::array kQuantised{WeightFormat::fp8_block, WeightFormat::mxfp4, WeightFormat::int4};
+
+pagewarp_experts stack(const Experts& experts) {
+  return {to_c(experts.data), to_c(experts.scale), static_cast<int32_t>(experts.format), 0};
+}
+
 class EachFormat : public testing::TestWithParam<WeightFormat> {};
 
 INSTANTIATE_TEST_SUITE_P(Moe, EachFormat,
@@ -176,10 +221,6 @@ TEST_P(EachFormat, IsExactOnEveryInstructionSetInPassesOfAnySizeAndInPlace) {
 TEST_P(EachFormat, RunsThroughC) {
   const Layer layer(GetParam());
   const MoeArgs given = layer.args();
-  const auto stack = [](const Experts& experts) {
-    return pagewarp_experts{to_c(experts.data), to_c(experts.scale),
-                            static_cast<int32_t>(experts.format), 0};
-  };
   pagewarp_moe_args args = pagewarp_moe_defaults();
   args.x = to_c(given.x);
   args.gate_up = stack(given.gate_up);
@@ -200,6 +241,68 @@ TEST_P(EachFormat, RunsThroughC) {
   EXPECT_EQ(layer.out, layer.expected());
   args.size -= 8;
   EXPECT_EQ(pagewarp_moe(&args, nullptr, 0, nullptr), PAGEWARP_INVALID_ARGUMENT);
+}
+
+TEST(PackedProduct, IsExactOnEveryInstructionSetInPassesOfAnySize) {
+  for (const WeightFormat format : kQuantised) {
+    for (const cpu::InstructionSet set : instruction_sets()) {
+      for (const size_t pass_bytes : {size_t{0}, size_t{3000}, cpu::kMoePassBytes}) {
+        const Product product(format);
+        cpu::packed_product(experts::make_product(product.args()), set, pass_bytes);
+        EXPECT_EQ(product.out, product.expected())
+            << cpu::instruction_set_name(set) << ", " << pass_bytes;
+      }
+    }
+  }
+}
+
+TEST(PackedProduct, RunsThroughC) {
+  for (const WeightFormat format : kQuantised) {
+    const Product product(format);
+    const PackedMmArgs given = product.args();
+    pagewarp_grouped_mm_packed_args args = pagewarp_grouped_mm_packed_defaults();
+    args.a = to_c(given.a);
+    args.b = stack(given.b);
+    args.features = given.features;
+    args.offs = to_c(given.offs);
+    args.bias = to_c(given.bias);
+    const auto run = [&] { return pagewarp_grouped_mm_packed(&args, nullptr, 0, nullptr); };
+
+    size_t bytes = 1;
+    EXPECT_EQ(pagewarp_grouped_mm_packed_workspace_bytes(&args, &bytes), PAGEWARP_OK);
+    EXPECT_EQ(bytes, 0U);
+    args.out = to_c(given.out);
+    ASSERT_EQ(run(), PAGEWARP_OK) << pagewarp_last_error();
+    EXPECT_EQ(product.out, product.expected());
+    args.activation = PAGEWARP_ACTIVATION_SWIGLU;
+    EXPECT_EQ(run(), PAGEWARP_INVALID_ARGUMENT);
+    EXPECT_STREQ(pagewarp_last_error(), "out has shape [23, 64]; expected [23, 32]: [M, N / 2]");
+  }
+}
+
+TEST(PackedProduct, RefusesWhatPythonCannotPass) {
+  using Spoil = void (*)(PackedMmArgs&);
+  const std::vector<std::pair<Spoil, std::string>> cases{
+      {[](PackedMmArgs& a) { a.b.format = WeightFormat::plain; }, "b has format plain; expected"},
+      {[](PackedMmArgs& a) { a.b.format = WeightFormat{4}; }, "b has format 4; expected"},
+      {[](PackedMmArgs& a) { a.activation = Activation{3}; }, "activation is 3; expected"},
+      {[](PackedMmArgs& a) { a.features = 0; }, "b has 0 features (N); expected"},
+      {[](PackedMmArgs& a) { a.features = 128; }, "b has shape"},
+      {[](PackedMmArgs& a) { a.offs.shape[0] = 2; }, "b has shape"},
+      {[](PackedMmArgs& a) { a.a.shape[1] = 80; },
+       "a has 80 columns (K); expected a multiple of 32"},
+      {[](PackedMmArgs& a) { a.a.rank = 3; }, "a has rank 3; expected rank 2"},
+      {[](PackedMmArgs& a) { a.a.strides[0] = 1LL << 31; }, "a has stride 2147483648"},
+      {[](PackedMmArgs& a) { a.offs = {}; }, "offs is absent"},
+      {[](PackedMmArgs& a) { a.out = {}; }, "out is absent"},
+      {[](PackedMmArgs& a) { a.out.device = 0; }, "out is on CUDA device 0; expected the CPU"}};
+  const Product product(WeightFormat::int4);
+  for (const auto& [spoil, start] : cases) {
+    PackedMmArgs args = product.args();
+    spoil(args);
+    const std::string message = refusal_of([&] { grouped_mm_packed(args); });
+    EXPECT_TRUE(message.starts_with(start)) << message;
+  }
 }
 
 TEST(Moe, RefusesWhatPythonCannotPass) {
