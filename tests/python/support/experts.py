@@ -11,11 +11,13 @@ import pagewarp
 from support.memory import FP8, randn
 
 FORMATS = "plain", "fp8-block", "mxfp4", "int4"
+QUANTISED = FORMATS[1:]
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 # A GPU streams the weights up to this many routes for each expert, and multiplies in tiles beyond.
 STREAMING_ROUTES = 8
 
 each_format = pytest.mark.parametrize("format", FORMATS)
+each_quantised = pytest.mark.parametrize("format", QUANTISED)
 each_regime = pytest.mark.parametrize("regime", ["streaming", "tiled"])
 
 
@@ -71,6 +73,16 @@ class Stored:
         if self.format == "int4":
             return (codes - 8) * scale
         return scale.new_tensor(E2M1)[codes] * (scale - 127).exp2()
+
+    def zero_from(self, row):
+        """Quantised weights become 0 from a block's first row on: by their scales, if those can."""
+        if self.format == "mxfp4":
+            self.data[:, row:] = 0
+        self.scale[:, row // 128 if self.format == "fp8-block" else row :] = 0
+
+    def kill(self, expert):
+        """Gives an expert scales of about 1e-30."""
+        self.scale[expert] = 127 - 100 if self.format == "mxfp4" else 1e-30
 
     def packed(self, interleaved=False):
         if self.format == "plain" and not interleaved:
@@ -168,10 +180,7 @@ class Layer:
             factor, peer = 1.5, self.in_pytorch(torch.float64, lambda x: through_fp8(x.bfloat16()))
         else:
             factor, peer = 2, self.in_pytorch(self.x.dtype)
-        sizes = want.norm(dim=1)
-        errors, allowed = ((y - want).norm(dim=1) / sizes.clamp_min(1e-300) for y in (got, peer))
-        allowed = factor * allowed.clamp_min(allowed.sum() / sizes.count_nonzero().clamp_min(1))
-        assert allowed.max() < 0.3, "the peer is too far off to judge by"
+        errors, allowed = row_errors(got, want, peer, factor)
         if (bad := ~(errors <= allowed)).any():
             pytest.fail(self._report(got, want, bad, errors, allowed), pytrace=False)
         return got
@@ -191,6 +200,15 @@ class Layer:
             f"not finite: {int((~got.isfinite()).sum())}; "
             f"routes of each expert: {ids[ids >= 0].bincount().tolist()[:12]}"
         )
+
+
+def row_errors(got, want, peer, factor):
+    """Each row's relative error, and what it may be."""
+    sizes = want.norm(dim=1)
+    errors, allowed = ((y - want).norm(dim=1) / sizes.clamp_min(1e-300) for y in (got, peer))
+    allowed = factor * allowed.clamp_min(allowed.sum() / sizes.count_nonzero().clamp_min(1))
+    assert allowed.max() < 0.3, "the peer is too far off to judge by"
+    return errors, allowed
 
 
 def runs(numbers, most=12):

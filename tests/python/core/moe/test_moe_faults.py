@@ -1,5 +1,6 @@
 """Bad ids, NaN where nothing may be read, extreme scales, and bits that must not change."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -7,8 +8,15 @@ import pytest
 import torch
 
 import pagewarp
-from support.experts import each_format, each_regime, random_layer, random_routing
-from support.memory import FP8, same_bits
+from support.experts import (
+    QUANTISED,
+    each_format,
+    each_quantised,
+    each_regime,
+    random_layer,
+    random_routing,
+)
+from support.memory import FP8, poison_free_memory, same_bits
 
 
 @each_format
@@ -42,15 +50,6 @@ def test_no_route_at_all(device, format, regime):
 @each_regime
 def test_a_token_may_choose_an_expert_twice(device, format, regime):
     random_layer(device, format, regime, experts=2, k=5).check()
-
-
-def poison_free_memory(device):
-    """The next call's workspace comes from these bytes, which are NaN as floats and -1 as ints."""
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        sizes = [2**n for n in range(9, 26) for _ in range(4)]
-        blocks = [torch.full((n,), 0xFF, dtype=torch.uint8, device=device) for n in sizes]
-        del blocks
 
 
 @each_format
@@ -102,11 +101,38 @@ def test_fp8_zeros_give_zeros(device, regime):
     assert not got[:, 128:].any()
 
 
+@each_quantised
 @each_regime
-def test_fp8_scales_of_a_dead_expert(device, regime):
-    layer = random_layer(device, "fp8-block", regime, experts=2, k=1)
+def test_a_token_of_zeros_among_ones_and_a_block_of_zeros(device, format, regime):
+    layer = random_layer(device, format, regime)
+    layer.x.fill_(1)
+    layer.x[2] = 0
+    layer.down.zero_from(128)
+    got = layer.check()
+    assert not got[2].any()
+    assert not got[:, 128:].any()
+
+
+@each_quantised
+@pytest.mark.parametrize("tokens", [16, 64], ids=["streaming", "tiled"])
+def test_nan_in_tokens_that_do_not_exist(device, format, tokens):
+    layer = random_layer(device, format, tokens=tokens, experts=3, k=1)
+    layer.ids[:, 0] = torch.tensor([0, 0, 0, 2] + [-1] * (tokens - 4))
+    layer.x[4:] = layer.weights[4:] = 0
+    expected = layer.check()
+    layer.x[4:] = layer.weights[4:] = math.nan
+    arguments = layer.arguments()
+    poison_free_memory(device)
+    assert same_bits(pagewarp.moe(**arguments), expected)
+
+
+@each_quantised
+@each_regime
+def test_scales_of_a_dead_expert(device, format, regime):
+    layer = random_layer(device, format, regime, experts=2, k=1)
     expected, dead = layer.run(), layer.ids[:, 0] == 1
-    layer.gate_up.scale[1] = layer.down.scale[1] = 1e-30
+    layer.gate_up.kill(1)
+    layer.down.kill(1)
     got = layer.run()
     assert got[dead].abs().max() < 1e-30
     assert same_bits(got[~dead], expected[~dead])
@@ -190,17 +216,34 @@ def test_a_graph_replays_with_other_routings(format, regime):
         assert same_bits(out, layer.run(x=layer.check()))
 
 
+def repeated(layer, times):
+    return {name: getattr(layer, name).repeat(times, 1) for name in ("x", "ids", "weights")}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["plain", "fp8-block"])
 def test_tokens_past_32_bit_offsets(format):
     layer = random_layer(
         "cuda", format, tokens=8, experts=1, k=1, hidden=2048, batch_invariant=True
     )
-    repeats = 2**17 + 1
-    many = {name: getattr(layer, name).repeat(repeats, 1) for name in ("x", "ids", "weights")}
+    many = repeated(layer, 2**17 + 1)
     got, expected = layer.run(**many, out=many["x"]), layer.check()
     assert same_bits(got[:8], expected)
     assert same_bits(got[-8:], expected)
+
+
+@pytest.mark.gpu
+def test_a_product_of_4096_by_128_past_32_bit_offsets():
+    """As the first product, then as the second. One test, since a case holds up to 21 GiB."""
+    for format, (hidden, inner) in itertools.product(QUANTISED, [(128, 2048), (4096, 128)]):
+        layer = random_layer("cuda", format, tokens=8, experts=1, k=1, hidden=hidden, inner=inner)
+        many = repeated(layer, 2**17 + 1)
+        got = layer.run(**many, out=many["x"])
+        ends = torch.cat([got[:8], got[-8:]])
+        del many, got
+        torch.cuda.empty_cache()
+        layer.of_tokens([*range(8)] * 2).check(ends)
+        assert same_bits(ends[:8], ends[8:]), (format, hidden)
 
 
 @pytest.mark.gpu
