@@ -21,6 +21,7 @@ add_library(pagewarp_torch MODULE
   binding/attention_backward.cpp
   binding/build_info.cpp
   binding/grouped_mm.cpp
+  binding/grouped_mm_packed.cpp
   binding/merge.cpp
   binding/moe.cpp
   binding/plan.cpp

@@ -11,6 +11,7 @@ pytest.register_assert_rewrite(
     "support.cases",
     "support.gradients",
     "support.memory",
+    "support.packed_products",
     "support.products",
     "support.reference",
     "support.server",

@@ -50,6 +50,13 @@ def _grouped_mm(given: dict[str, Any], device: str) -> None:
     given["any_layout"] |= _cast(given, device, ("b", "a"), "bias", [])
 
 
+def _grouped_mm_packed(given: dict[str, Any], device: str) -> None:
+    if given["a"].dtype in _FLOATS:  # Quantised weights take only bfloat16 rows.
+        given["a"] = given["a"].bfloat16()
+    if given["bias"] is not None and given["bias"].dtype == torch.float16:
+        given["bias"] = given["bias"].float()
+
+
 def _moe(given: dict[str, Any], device: str) -> None:
     if not given["format"]:
         _cast(given, device, ("gate_up", "down", "x"), "weights", ["out"])
@@ -78,4 +85,5 @@ def _register(operators: tuple[Any, ...], rule: Callable[[dict[str, Any], str], 
 
 _register(ops.ATTENTION, _attention)
 _register(ops.GROUPED_MM, _grouped_mm)
+_register(ops.GROUPED_MM_PACKED, _grouped_mm_packed)
 _register(ops.MOE, _moe)

@@ -62,14 +62,24 @@ def _attention_backward(given: dict[str, Any]) -> Any:
     return 2 * _scores(given) * (3 * given["k"].shape[-1] + 2 * given["v"].shape[-1])
 
 
+def _in_groups(size: int, offs: Tensor) -> int:
+    """How much of a ragged axis lies before the last offset."""
+    ends = _read(offs)
+    return size if ends is None else max(ends, default=0)
+
+
 def _grouped_mm(given: dict[str, Any]) -> Any:
     a, b = given["a"], given["b"]
     (m, k), n = a.shape[-2:], b.shape[-1]
     if a.dim() == b.dim() == 3:
         return 2 * a.shape[0] * m * k * n
     ragged, others = {(2, 3): (m, k * n), (2, 2): (k, m * n), (3, 2): (n, m * k)}[a.dim(), b.dim()]
-    ends = _read(given["offs"])
-    return 2 * others * (ragged if ends is None else max(ends, default=0))
+    return 2 * others * _in_groups(ragged, given["offs"])
+
+
+def _grouped_mm_packed(given: dict[str, Any]) -> Any:
+    m, k = given["a"].shape
+    return 2 * k * given["features"] * _in_groups(m, given["offs"])
 
 
 def _moe(given: dict[str, Any]) -> Any:
@@ -96,4 +106,5 @@ def _register(operators: tuple[Any, ...], formula: Callable[[dict[str, Any]], An
 _register(ops.ATTENTION, _attention)
 _register(ops.ATTENTION_BACKWARD, _attention_backward)
 _register(ops.GROUPED_MM, _grouped_mm)
+_register(ops.GROUPED_MM_PACKED, _grouped_mm_packed)
 _register(ops.MOE, _moe)

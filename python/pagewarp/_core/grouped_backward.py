@@ -1,6 +1,7 @@
 """The gradients of the grouped product, each of which is another grouped product."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,8 +81,9 @@ class GroupedMm(autograd.Node):
         )
 
 
-def _refuse_out(*values: Any) -> None:
-    given = ops.by_name(ops.grouped_mm_out, values)
+def refuse_out(operator: Any, *values: Any) -> None:
+    """Stands in for a product into `out` while gradients are recorded."""
+    given = ops.by_name(operator, values)
     name = next(name for name, x in given.items() if isinstance(x, Tensor) and x.requires_grad)
     raise ValueError(
         f"out is given while {name} requires a gradient; expected a call without out, or one "
@@ -90,4 +92,4 @@ def _refuse_out(*values: Any) -> None:
 
 
 autograd.register(ops.grouped_mm, GroupedMm.record)
-autograd.register(ops.grouped_mm_out, _refuse_out)
+autograd.register(ops.grouped_mm_out, partial(refuse_out, ops.grouped_mm_out))

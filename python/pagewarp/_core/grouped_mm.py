@@ -5,13 +5,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pagewarp._core import ops
+from pagewarp._core import grouped_packed, ops
 from pagewarp._core.grouped_backward import ACTIVATIONS
+from pagewarp._core.packed_experts import PackedExperts, TransposedExperts
 
 
 def grouped_mm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedExperts | TransposedExperts,
     *,
     offs: Tensor | None = None,
     bias: Tensor | None = None,
@@ -36,9 +37,14 @@ def grouped_mm(
     Each matrix is row- or column-major, and its address and other strides are multiples of 16
     bytes. Gradients flow to `a`, `b` and `bias`.
 
+    For ragged M, `b` may be what `pack_experts` made of weights w, [G, N, K], or its `mT`. Both
+    stand for `w.mT`. With FP8 or 4-bit weights, `a` and the result are row-major bfloat16, and
+    there is no `accumulate` and no gradient. If those were packed as interleaved, the activation
+    must be "swiglu_interleaved", and otherwise it must not.
+
     Args:
         a: bfloat16 or float16, or float32 on the CPU.
-        b: As `a`.
+        b: As `a`, or from `pack_experts`.
         offs: [G] int32, where each group ends. Groups may have any size, 0 included. A GPU call
             does not read them on the host, so a CUDA graph can replay it with other contents.
         bias: [G, N], float32 or as `a`. For ragged N it is [G, M].
@@ -59,8 +65,18 @@ def grouped_mm(
     """
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; expected one of {ACTIVATIONS}")
+    if not isinstance(b, Tensor) and isinstance(b, (PackedExperts, TransposedExperts)):
+        packed = b if isinstance(b, PackedExperts) else b.mT
+        if packed.format != "plain":
+            grouped_packed.require_bfloat16_store(out_dtype, accumulate)
+            return grouped_packed.multiply(
+                a, packed, offs, bias, activation, out, sm_margin, validate
+            )
+        b = grouped_packed.as_tensor(packed, activation)
+
     any_layout = False
-    arguments = (a, b, offs, bias, ACTIVATIONS.index(activation), sm_margin, validate, any_layout)
+    number = ACTIVATIONS.index(activation) if activation else 0
+    arguments = (a, b, offs, bias, number, sm_margin, validate, any_layout)
     if out is not None:
         if out_dtype is not None and out_dtype != out.dtype:
             raise ValueError(f"out_dtype is {out_dtype}; expected None or {out.dtype}, as out has")

@@ -107,6 +107,10 @@ def _fake_gradients(
     return tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v, sinks))
 
 
+def _fake_packed_product(a: Tensor, features: int, activation: int, **_: object) -> Tensor:
+    return a.new_empty((a.shape[0], features // 2 if activation else features))
+
+
 def _fake_product(
     a: Tensor, b: Tensor, offs: Tensor | None, activation: int, float32_out: bool, **_: object
 ) -> Tensor:
@@ -172,6 +176,8 @@ append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
 append_kv = _operator("append_kv")
 grouped_mm = _operator("grouped_mm", _fake_product)
 grouped_mm_out = _operator("grouped_mm_out")
+grouped_mm_packed = _operator("grouped_mm_packed", _fake_packed_product)
+grouped_mm_packed_out = _operator("grouped_mm_packed_out")
 merge_states = _operator("merge_states", _fake_merged)
 merge_states_out = _operator("merge_states_out", _fake_merged_lse)
 moe = _operator("moe", lambda x, **_: x.new_empty(x.shape))
@@ -188,6 +194,7 @@ ATTENTION = (
 )  # fmt: skip
 ATTENTION_BACKWARD = attention_backward, attention_backward_out
 GROUPED_MM = grouped_mm, grouped_mm_out
+GROUPED_MM_PACKED = grouped_mm_packed, grouped_mm_packed_out
 MOE = moe, moe_out
 
 VERSION: str = bytes(torch.ops.pagewarp.version()).decode()

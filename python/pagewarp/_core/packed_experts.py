@@ -38,6 +38,11 @@ class PackedExperts:
     data: Tensor = field(repr=False)
     scale: Tensor | None = field(repr=False)
 
+    @property
+    def mT(self) -> "TransposedExperts":
+        """The same weights as [E, K, N], which is how `grouped_mm` takes a tensor."""
+        return TransposedExperts(self)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "pagewarp's PackedExperts cannot be pickled or saved, since their order may change "
@@ -51,6 +56,18 @@ class PackedExperts:
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedExperts":
         data, scale = copy.deepcopy((self.data, self.scale), memo)
         return replace(self, data=data, scale=scale)
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedExperts:
+    """`PackedExperts.mT`. `grouped_mm` multiplies by it as by the packed weights themselves."""
+
+    mT: PackedExperts
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, rows, columns = self.mT.shape
+        return experts, columns, rows
 
 
 def pack_experts(
@@ -79,7 +96,7 @@ def pack_experts(
             then holds for `gate_up_bias`. It is not for "fp8-block".
 
     Returns:
-        What `moe` takes as `gate_up` or `down`. It cannot be saved.
+        What `moe` takes as `gate_up` or `down`, and `grouped_mm` as `b`. It cannot be saved.
 
     Raises:
         ValueError: The weights are refused. The message names the argument.

@@ -10,6 +10,7 @@ import pagewarp
 from pagewarp._core import ops
 from support.experts import random_layer
 from support.memory import int32, randn, random_qkv
+from support.packed_products import random_product
 
 
 def arguments_for(operator, case):
@@ -48,6 +49,12 @@ def differentiating(device):
 def multiplying(device):
     a, b = randn(24, 32, device=device), randn(2, 32, 16, device=device, seed=1)
     return {"a": a, "b": b, "offs": int32([8, 24], device), "out": a.new_zeros(24, 16)}
+
+
+def multiplying_packed(device):
+    product = random_product(device, "int4", (3, 9), tail=0, bias=torch.float32)
+    given = product.arguments() | {"format": 3, "features": 288, "activation": 1}
+    return given | {"b": given["b"].data, "out": product.a.new_zeros(12, 144)}
 
 
 def merging(device):
@@ -111,6 +118,8 @@ CASES = {
     "describe_attention": attending,
     "grouped_mm": tracked(multiplying, "a", "b"),
     "grouped_mm_out": multiplying,
+    "grouped_mm_packed": multiplying_packed,
+    "grouped_mm_packed_out": multiplying_packed,
     "merge_states": tracked(merging, "outs", "lses"),
     "merge_states_out": merging_a_list,
     "moe": routing,

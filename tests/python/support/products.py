@@ -29,6 +29,15 @@ EPILOGUES = {
     "swiglu-all": {"activation": "swiglu", "bias": "as_a", "float32_out": True, "accumulate": True},
 }
 
+# Of four groups in an axis of 74, with what validation says of them.
+BAD_OFFSETS = {
+    "falling": ([40, 10, 50, 60], r"offs\[1\] is 10; expected at least 40"),
+    "negative": ([-1, 10, 50, 60], r"offs\[0\] is -1; expected 0 or more"),
+    "just-past": ([10, 20, 30, 75], r"offs\[3\] is 75; expected at most 74, the \w+ of [ab]"),
+    "zigzag": ([74, 0, 74, 0], r"offs\[1\] is 0; expected at least 74"),
+    "extremes": ([2**31 - 1, -(2**31), 2**31 - 1, 5], r"offs\[0\] is 2147483647; expected at most"),
+}
+
 
 @dataclass(frozen=True)
 class Product:

@@ -9,6 +9,7 @@ import torch
 import pagewarp
 from support.memory import int32, randn, same_bits
 from support.products import (
+    BAD_OFFSETS,
     FORMS,
     ORDERS,
     SMALL,
@@ -103,15 +104,6 @@ def test_huge_gates(device, activation):
     a = torch.zeros(1, 16, 8, device=device, dtype=torch.bfloat16)
     out = pagewarp.grouped_mm(a, a.mT, bias=bias, activation=activation, out_dtype=torch.float32)
     assert torch.equal(out.cpu(), (2 * gates.relu()).expand(1, 16, 8))
-
-
-BAD_OFFSETS = {
-    "falling": ([40, 10, 50, 60], r"offs\[1\] is 10; expected at least 40"),
-    "negative": ([-1, 10, 50, 60], r"offs\[0\] is -1; expected 0 or more"),
-    "just-past": ([10, 20, 30, 75], r"offs\[3\] is 75; expected at most 74, the \w+ of [ab]"),
-    "zigzag": ([74, 0, 74, 0], r"offs\[1\] is 0; expected at least 74"),
-    "extremes": ([2**31 - 1, -(2**31), 2**31 - 1, 5], r"offs\[0\] is 2147483647; expected at most"),
-}
 
 
 def call_of_length_74(form, device, **options):
