@@ -1,0 +1,170 @@
+"""Looks for speed cliffs on a GPU: points that are slower than a problem at least as large.
+
+A sweep is a few points, each of which has at least the work of those before it. To add one, write a
+function that returns its trials, and name it in `SWEEPS`. The timing is that of `pagewarp bench`,
+in CUDA graphs. The exit status is 1 if there is a cliff or a wrong result.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import pagewarp
+from pagewarp._core.packed_experts import FORMATS
+from pagewarp._tools.bench.checks import TOLERANCE, Trial, relative_error
+from pagewarp._tools.bench.timing import Timer, median_microseconds
+
+# A cliff is slower than a larger point by both of these.
+LEAST_RATIO = 1.1
+LEAST_MICROSECONDS = 2
+FP8_TOLERANCE = 0.07  # The tiled regime rounds both products' inputs to e4m3.
+
+Points = dict[str, Trial]
+
+
+def product(a: Tensor, weights: Tensor, sizes: list[int]) -> Trial:
+    """`weights` is [G, N, K]."""
+    offs = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32, device=a.device)
+    call = partial(pagewarp.grouped_mm, a, weights.mT, offs=offs)
+    groups = zip(a.split(sizes), weights, strict=True)
+    exact = torch.cat([rows.double() @ w.double().T for rows, w in groups if len(rows)])
+    return Trial([call], relative_error(call(), exact))
+
+
+def spread(rows: int, live: int, groups: int) -> list[int]:
+    """Sizes that share the rows among `live` groups, with equally many idle ones after each."""
+    return [rows // live, *[0] * (groups // live - 1)] * live
+
+
+def few_busy_experts(
+    device: str, tokens: Sequence[int] = (8192, 8448), experts: int = 256, width: int = 2048
+) -> Points:
+    """The mean over all groups says little about the four that have the tokens."""
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    a, weights = normal(max(tokens), width), normal(experts, width, width)
+    return {f"{n} tokens": product(a[:n], weights, spread(n, 4, experts)) for n in tokens}
+
+
+def idle_groups(device: str, groups: int = 1024, width: int = 512) -> Points:
+    """The work is the same, so the idle groups should cost next to nothing."""
+    normal = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    live, rows = 8, 32
+    a, weights = normal(rows, width), normal(groups, width, width)
+    return {
+        f"among {groups}": product(a, weights, spread(rows, live, groups)),
+        "alone": product(a, weights[:: groups // live], spread(rows, live, live)),
+    }
+
+
+def stored(format: str, values: Tensor, exponent: int) -> pagewarp.PackedExperts:
+    """`values` times 2^exponent. They are int8 from -4 to 4, which every format holds."""
+    experts, n, k = values.shape
+    scales = partial(torch.full, fill_value=2.0**exponent, device=values.device)
+    if format == "plain":
+        return pagewarp.pack_experts(values.bfloat16() * 2.0**exponent, format="plain")
+    if format == "fp8-block":
+        scale = scales((experts, math.ceil(n / 128), math.ceil(k / 128)))
+        return pagewarp.pack_experts(values.to(torch.float8_e4m3fn), scale, format="fp8-block")
+
+    def paired(codes: Tensor) -> Tensor:
+        return (codes[..., 0::2] | codes[..., 1::2] << 4).view(torch.uint8)
+
+    scale = scales((experts, n, k // 32))
+    if format == "int4":
+        data = paired(values + 8).view(torch.int32)
+        return pagewarp.pack_experts(data, scale.bfloat16(), format="int4")
+    sizes = values.abs()
+    e2m1 = torch.minimum(2 * sizes, sizes + 2) | values & 8  # A negative value has that bit.
+    return pagewarp.pack_experts(paired(e2m1), (scale.log2() + 127).round().byte(), format="mxfp4")
+
+
+class Layer(NamedTuple):
+    """Qwen3-30B's, whose regime changes after 128 tokens."""
+
+    experts: int = 128
+    k: int = 8
+    hidden: int = 2048
+    inner: int = 768
+    tokens: Sequence[int] = (32, 128, 129, 192, 512)
+
+
+def regimes(format: str, layer: Layer, device: str) -> Points:
+    """Each batch is the start of the next, so it has no expert that the next lacks."""
+    experts, k, hidden, inner, tokens = layer
+    integers = partial(torch.randint, -4, 5, dtype=torch.int8, device=device)
+    gate_up, down = integers((experts, 2 * inner, hidden)), integers((experts, hidden, inner))
+    exponent = -round(math.log2(2.6 * math.sqrt(hidden)))  # The gates then deviate by about 1.
+    x = torch.randn(max(tokens), hidden, dtype=torch.bfloat16, device=device)
+    weights, ids = torch.rand(len(x), experts, device=device).topk(k)
+
+    exact = torch.zeros_like(x, dtype=torch.float64)
+    for expert in range(experts):
+        rows, choices = torch.where(ids == expert)
+        g, u = (x[rows].double() @ gate_up[expert].double().T * 2.0**exponent).chunk(2, 1)
+        results = F.silu(g) * u @ down[expert].double().T * 2.0**exponent
+        exact[rows] += results * weights[rows, choices, None]
+
+    first, second = stored(format, gate_up, exponent), stored(format, down, exponent)
+    tolerance = FP8_TOLERANCE if format == "fp8-block" else TOLERANCE
+
+    def trial(n: int) -> Trial:
+        call = partial(pagewarp.moe, x[:n], first, second, ids[:n], weights[:n])
+        return Trial([call], relative_error(call(), exact[:n]), tolerance)
+
+    return {f"{n} tokens": trial(n) for n in tokens}
+
+
+SWEEPS: dict[str, Callable[[str], Points]] = {
+    "grouped_mm, 4 of 256 experts of 2048 x 2048": few_busy_experts,
+    "grouped_mm, 8 live groups of 4 rows and 512 x 512": idle_groups,
+    **{f"moe, Qwen3-30B's layer, {name}": partial(regimes, name, Layer()) for name in FORMATS},
+}
+
+
+def cliffs(times: dict[str, float]) -> dict[str, str]:
+    """For each point that is too slow, the fastest of the later ones."""
+    names = [*times]
+    rivals = {name: min(names[n:], key=times.__getitem__) for n, name in enumerate(names)}
+    limits = {name: max(LEAST_RATIO * us, us + LEAST_MICROSECONDS) for name, us in times.items()}
+    return {name: rival for name, rival in rivals.items() if times[name] > limits[rival]}
+
+
+def report(points: Points, device: str) -> int:
+    """Prints a line for each point, and returns how many are at fault."""
+    right = {name: trial for name, trial in points.items() if trial.error < trial.tolerance}
+    timers = [Timer(trial.calls, device) for trial in right.values()]
+    times = dict(zip(right, median_microseconds(timers), strict=True))
+    slow = cliffs(times)
+    for name, trial in points.items():
+        if name not in right:
+            print(f"  {name:14} WRONG: off by {trial.error:.3g}, over {trial.tolerance}")
+        elif rival := slow.get(name):
+            ratio = times[name] / times[rival]
+            print(f"  {name:14} {times[name]:8.1f} us  CLIFF: {ratio:.2f} x {rival}")
+        else:
+            print(f"  {name:14} {times[name]:8.1f} us")
+    return len(points) - len(right) + len(slow)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a Hopper GPU")
+
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    faults = 0
+    for title, sweep in SWEEPS.items():
+        print(f"\n{title}")
+        faults += report(sweep("cuda"), "cuda")
+    if faults:
+        raise SystemExit(f"\npoints at fault: {faults}")
+
+
+if __name__ == "__main__":
+    main()
