@@ -36,6 +36,11 @@ void copy_to_host(void* /*host*/, const void* /*source*/, size_t /*row_bytes*/, 
   refuse_cuda_tensor("an index tensor");
 }
 
+void zero_rows(void* /*target*/, size_t /*row_bytes*/, size_t /*rows*/, size_t /*stride_bytes*/,
+               const Launch& /*launch*/) {
+  refuse_cuda_tensor("a gradient");
+}
+
 void find_start_hints(const Problem& /*problem*/, int32_t* /*hints*/, const Launch& /*launch*/) {
   refuse_cuda_tensor("seqused_k");
 }
@@ -58,6 +63,14 @@ void grouped_mm(const gemm::Problem& /*problem*/, const Launch& /*launch*/) {
 size_t moe_workspace_bytes(const experts::Problem& /*problem*/) { refuse_cuda_tensor("x"); }
 
 void moe(const experts::Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor("x"); }
+
+size_t moe_backward_workspace_bytes(const experts::BackwardProblem& /*problem*/) {
+  refuse_cuda_tensor("x");
+}
+
+void moe_backward(const experts::BackwardProblem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("x");
+}
 
 void pack_experts(const experts::Packing& /*packing*/, const Launch& /*launch*/) {
   refuse_cuda_tensor("data");

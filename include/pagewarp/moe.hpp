@@ -58,6 +58,11 @@ struct MoeArgs {
   std::optional<float> limit{};  ///< Clamps the gate from above, and the other half on both sides.
   bool batch_invariant = false;  ///< A token gets the same bits whatever else is in the batch.
   int32_t sm_margin = 0;         ///< SMs that the products leave free for other kernels.
+  /// Optional and written, for `moe_backward`: contiguous [tokens * k, 2 I], as `x`. It takes plain
+  /// weights that are not interleaved. The order of its rows is the back end's own, so it is good
+  /// only with the same ids on the same kind of device. Some rows stay unwritten if an id names no
+  /// expert here.
+  Tensor preactivation{};
 };
 
 /// 4-bit weights as a checkpoint holds them. The lower index is in the lower nibble.

@@ -407,6 +407,9 @@ typedef struct pagewarp_moe_args {
   float limit;             /**< Clamps the gate from above, and the other half on both sides. */
   int32_t sm_margin;       /**< SMs that the products leave free for other kernels. */
   int64_t batch_invariant; /**< A flag, as wide as keeps padding off the struct's end. */
+
+  /** Optional, and written for pagewarp_moe_backward(): contiguous [tokens * k, 2 I], as `x`. */
+  pagewarp_tensor preactivation;
 } pagewarp_moe_args;
 
 /** No tensors, plain weights, and SwiGLU without a limit. */
@@ -424,6 +427,39 @@ PAGEWARP_EXPORT pagewarp_status pagewarp_moe_workspace_bytes(const pagewarp_moe_
 /** A whole layer of routed experts (MoE), from the router's choices to the combined output. */
 PAGEWARP_EXPORT pagewarp_status pagewarp_moe(const pagewarp_moe_args* args, void* workspace,
                                              size_t workspace_bytes, void* stream);
+
+/** The arguments of pagewarp_moe_backward(), as in pagewarp::MoeBackwardArgs. */
+typedef struct pagewarp_moe_backward_args {
+  size_t size; /**< Of this struct, as the caller was compiled. */
+
+  /** The forward call, with the `preactivation` that it wrote. Read before the call returns. */
+  const pagewarp_moe_args* forward;
+  pagewarp_tensor grad_out; /**< Read: the gradient of `out`. */
+
+  pagewarp_tensor grad_x;            /**< Optional, and written: the gradient of `x`. */
+  pagewarp_tensor grad_gate_up;      /**< Likewise, of `gate_up.data`. */
+  pagewarp_tensor grad_down;         /**< Likewise, of `down.data`. */
+  pagewarp_tensor grad_weights;      /**< Likewise, of `weights`. Contiguous. */
+  pagewarp_tensor grad_gate_up_bias; /**< Likewise, of `gate_up_bias`. Contiguous. */
+  pagewarp_tensor grad_down_bias;    /**< Likewise, of `down_bias`. Contiguous. */
+} pagewarp_moe_backward_args;
+
+/** No tensors. */
+static inline pagewarp_moe_backward_args pagewarp_moe_backward_defaults(void) {
+  pagewarp_moe_backward_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/** Sets `*bytes` to the workspace that pagewarp_moe_backward needs. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_moe_backward_workspace_bytes(const pagewarp_moe_backward_args* args, size_t* bytes);
+
+/** Writes the gradients that are given. Runs or enqueues as pagewarp_moe does. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_moe_backward(const pagewarp_moe_backward_args* args,
+                                                      void* workspace, size_t workspace_bytes,
+                                                      void* stream);
 
 /** Why this thread's latest failed call failed, or "". Valid until its next call fails. */
 PAGEWARP_EXPORT const char* pagewarp_last_error(void);

@@ -18,6 +18,7 @@
 #include "pagewarp/grouped_mm.hpp"
 #include "pagewarp/merge.hpp"
 #include "pagewarp/moe.hpp"
+#include "pagewarp/moe_backward.hpp"
 #include "pagewarp/pagewarp.h"
 #include "runtime/refuse.hpp"
 
@@ -260,7 +261,21 @@ MoeArgs from_c(const pagewarp_moe_args* given) {
           .activation = Gating{args.activation},
           .limit = args.has_limit != 0 ? std::optional(args.limit) : std::nullopt,
           .batch_invariant = args.batch_invariant != 0,
-          .sm_margin = args.sm_margin};
+          .sm_margin = args.sm_margin,
+          .preactivation = from_c(args.preactivation)};
+}
+
+MoeBackwardArgs from_c(const pagewarp_moe_backward_args* given) {
+  const auto args = completed(given, pagewarp_moe_backward_defaults(), "moe_backward");
+  if (args.forward == nullptr) refuse("forward is null; expected a pagewarp_moe_args");
+  return {.forward = from_c(args.forward),
+          .grad_out = from_c(args.grad_out),
+          .grad_x = from_c(args.grad_x),
+          .grad_gate_up = from_c(args.grad_gate_up),
+          .grad_down = from_c(args.grad_down),
+          .grad_weights = from_c(args.grad_weights),
+          .grad_gate_up_bias = from_c(args.grad_gate_up_bias),
+          .grad_down_bias = from_c(args.grad_down_bias)};
 }
 
 std::vector<AttentionState> parts_of(const pagewarp_merge_args& args) {
@@ -376,6 +391,20 @@ pagewarp_status pagewarp_moe(const pagewarp_moe_args* args, void* workspace, siz
                              void* stream) {
   return status_of(
       [&] { moe(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream); });
+}
+
+pagewarp_status pagewarp_moe_backward_workspace_bytes(const pagewarp_moe_backward_args* args,
+                                                      size_t* bytes) {
+  return status_of([&] {
+    require_bytes(bytes);
+    *bytes = moe_backward_workspace_bytes(from_c(args));
+  });
+}
+
+pagewarp_status pagewarp_moe_backward(const pagewarp_moe_backward_args* args, void* workspace,
+                                      size_t workspace_bytes, void* stream) {
+  return status_of(
+      [&] { moe_backward(from_c(args), {.data = workspace, .bytes = workspace_bytes}, stream); });
 }
 
 const char* pagewarp_last_error() { return last_error.data(); }

@@ -1,7 +1,12 @@
 target_sources(pagewarp_core PRIVATE
+  cpu/backward.cpp
   cpu/moe.cpp
+  cpu/product_sum.cpp
   moe.cpp
-  problem/arguments.cpp)
+  moe_backward.cpp
+  problem/arguments.cpp
+  problem/backward_arguments.cpp
+  problem/layouts.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
     sm90/combine.cu
@@ -13,5 +18,5 @@ if(PAGEWARP_CUDA)
     sm90/routing.cu)
 endif()
 
-set_property(SOURCE cpu/moe.cpp TARGET_DIRECTORY pagewarp_core
+set_property(SOURCE cpu/backward.cpp cpu/moe.cpp cpu/product_sum.cpp TARGET_DIRECTORY pagewarp_core
   PROPERTY COMPILE_OPTIONS ${vector_flags})

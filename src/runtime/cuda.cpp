@@ -121,6 +121,17 @@ void copy_to_host(void* host, const void* source, size_t row_bytes, size_t rows,
   check(cudaStreamSynchronize(stream), "waiting for the indices to validate");
 }
 
+void zero_rows(void* target, size_t row_bytes, size_t rows, size_t stride_bytes,
+               const Launch& launch) {
+  hardware_for(launch);
+  const CurrentDevice current(launch.device);
+  auto* stream = static_cast<cudaStream_t>(launch.stream);
+  check(rows == 1 || stride_bytes == row_bytes
+            ? cudaMemsetAsync(target, 0, rows * row_bytes, stream)
+            : cudaMemset2DAsync(target, stride_bytes, 0, row_bytes, rows, stream),
+        "writing zeros");
+}
+
 void SharedMemoryLimit::raise(const void* kernel, size_t bytes) {
   unsigned long long context = 0;  // Unlike its address, a context's id is never used again.
   const bool known = contexts().get_id(nullptr, &context) == CUDA_SUCCESS;

@@ -31,4 +31,8 @@ enum class Submission { eager, captured };
 void copy_to_host(void* host, const void* source, size_t row_bytes, size_t rows,
                   size_t stride_bytes, const Launch& launch);
 
+/// Enqueues zeros for `rows` runs of `row_bytes`, `stride_bytes` apart.
+void zero_rows(void* target, size_t row_bytes, size_t rows, size_t stride_bytes,
+               const Launch& launch);
+
 }  // namespace pagewarp::gpu

@@ -3,33 +3,14 @@
 #include "moe/cpu/moe.hpp"
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
+#include "moe/cpu/float_rows.hpp"
 #include "moe/cpu/strip.hpp"
 #include "runtime/cpu/crew.hpp"
 
 namespace pagewarp::cpu {
 namespace {
-
-class FloatRows {
- public:
-  FloatRows(int rows, int width)
-      : stride_(padded_stride(width)),
-        lines_(std::make_unique_for_overwrite<Line[]>(rows * stride_ / kMaxLanes)) {}
-
-  float* operator[](int row) const {
-    return reinterpret_cast<float*>(lines_.get()) + row * stride_;
-  }
-
- private:
-  struct alignas(64) Line {
-    float floats[kMaxLanes];
-  };
-
-  size_t stride_;
-  std::unique_ptr<Line[]> lines_;
-};
 
 /// An expert that has routes in a pass, and their rows.
 struct Group {
@@ -63,13 +44,15 @@ class Layer {
   std::vector<Group> groups_of(Range pass, MoeProduct product) const {
     std::vector<Group> groups(problem_.choices.experts);
     for (int i = 0; i < pass.size() * problem_.top_k; ++i) {
-      const int expert = problem_.choices.expert_of(pass.begin * problem_.top_k + i);
+      const int route = pass.begin * problem_.top_k + i;
+      const int expert = problem_.choices.expert_of(route);
       if (expert < 0) continue;
       groups[expert].expert = expert;
-      groups[expert].routes.push_back(
-          product == MoeProduct::gate_up
-              ? RouteRows{.in = tokens_[i / problem_.top_k], .out = inner_[i]}
-              : RouteRows{.in = inner_[i], .out = results_[i]});
+      groups[expert].routes.push_back(product == MoeProduct::gate_up
+                                          ? RouteRows{.in = tokens_[i / problem_.top_k],
+                                                      .out = inner_[i],
+                                                      .saved = problem_.preactivation[route]}
+                                          : RouteRows{.in = inner_[i], .out = results_[i]});
     }
     std::erase_if(groups, [](const Group& group) { return group.routes.empty(); });
     return groups;

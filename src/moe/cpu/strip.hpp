@@ -27,6 +27,7 @@ struct alignas(64) StripStorage {
 struct RouteRows {
   const float* in;
   float* out;
+  char* saved = nullptr;  ///< If not null, it takes the sums before any activation.
 };
 
 enum class MoeProduct { gate_up, down };
@@ -71,7 +72,10 @@ class Strip {
       for (int row = 0; row < kStripRows; row += kPatchRows) {
         count == 1 ? multiply_patch<1>(routes, row) : multiply_patch<kPatchTokens>(routes, row);
       }
-      for (int i = 0; i < count; ++i) store(routes[i].out + first_feature, sums_[i]);
+      for (int i = 0; i < count; ++i) {
+        store(routes[i].out + first_feature, sums_[i]);
+        if (routes[i].saved != nullptr) save(routes[i].saved, first_feature, sums_[i]);
+      }
       routes = routes.subspan(count);
     }
   }
@@ -127,6 +131,14 @@ class Strip {
         target[i] = sums[i];
         target[weights_.half_rows + i] = sums[kStripFeatures + i];
       }
+    }
+  }
+
+  void save(char* row, int first_feature, const Sums& sums) const {
+    const DType dtype = problem_.dtype;
+    for (int half = 0; half < 2; ++half) {
+      write_row(row + ptrdiff_t{weights_.row(half, first_feature)} * element_bytes(dtype),
+                sums.data() + ptrdiff_t{half} * kStripFeatures, dtype, kStripFeatures);
     }
   }
 

@@ -6,6 +6,7 @@
 #include <numbers>
 #include <string>
 
+#include "moe/problem/layouts.hpp"
 #include "runtime/argument.hpp"
 #include "runtime/refuse.hpp"
 
@@ -31,18 +32,6 @@ int require_multiple(const Argument& tensor, int64_t size, const char* things, i
            step, " to ", most);
   }
   return static_cast<int>(size);
-}
-
-/// The axes from `first` on have no gaps. The tensor is addressable.
-void require_contiguous_from(const Argument& tensor, int first) {
-  int64_t stride = 1;
-  for (int axis = tensor.rank() - 1; axis >= first && !tensor.empty(); --axis) {
-    if (tensor.size(axis) > 1 && tensor.stride(axis) != stride) {
-      refuse(tensor.name(), " has stride ", tensor.stride(axis), " on axis ", axis, "; expected ",
-             stride, " (contiguous)");
-    }
-    stride *= tensor.size(axis);
-  }
 }
 
 Gate gate_of(const MoeArgs& args) {
@@ -93,6 +82,7 @@ class LayerReader {
     read_tokens();
     read_products();
     read_choices();
+    if (args.preactivation) read_preactivation();
   }
 
   const Problem& problem() const { return problem_; }
@@ -128,13 +118,8 @@ class LayerReader {
              "; expected bfloat16 with weights in the format ", format_text(problem_.format));
     }
     x_.require_product_dtype();
-    x_.require_vector_rows();
-    // The GPU's gather holds the stride in 32 bits.
-    if (x_.byte_stride(0) > std::numeric_limits<uint32_t>::max()) {
-      refuse("x has stride ", x_.stride(0), " on axis 0; expected one under 2^32 bytes");
-    }
     problem_.dtype = x_.dtype();
-    problem_.x = {.data = x_.data<char>(), .stride = x_.byte_stride(0)};
+    problem_.x = gathered_rows(x_);
   }
 
   void read_products() {
@@ -189,18 +174,9 @@ class LayerReader {
     data.require_device_of(x_);
     data.require_vector_rows();
     require_contiguous_from(data, 2);
-
-    // A tensor map takes strides from 1 to 2^40 bytes, even on an axis of size 1. One of its axes
-    // steps over half of a matrix.
     matrices.data = data.data<char>();
     matrices.row_stride = data.byte_stride(1);
-    const int64_t matrix_bytes = data.size(1) * matrices.row_stride;
-    matrices.expert_stride = experts == 1 ? matrix_bytes : data.byte_stride(0);
-    if (matrices.row_stride == 0 || matrices.expert_stride == 0 ||
-        matrix_bytes >= kStrideLimitBytes) {
-      refuse(data.name(), " has strides ", data.stride(0), " and ", data.stride(1),
-             " on its first axes; expected positive ones, and matrices under 2^40 bytes");
-    }
+    matrices.expert_stride = expert_stride_of(data);
   }
 
   Floats read_floats(const Argument& floats, int count, int width, const char* axes) const {
@@ -238,6 +214,19 @@ class LayerReader {
       choices.known = map.require_size(0, "entries", 1, std::numeric_limits<int>::max());
       choices.map = index_data(map, x_);
     }
+  }
+
+  void read_preactivation() {
+    require_trainable(args_);
+    const Argument saved("preactivation", args_.preactivation);
+    const int64_t width = int64_t{2} * problem_.inner();
+    saved.require_shape({problem_.routes(), width}, "[tokens * k, 2 I]");
+    saved.require_dtype_of(x_);
+    saved.require_device_of(x_);
+    saved.require_vector_rows();
+    require_contiguous_from(saved, 0);
+    problem_.preactivation = {.data = saved.data<char>(),
+                              .stride = width * element_bytes(saved.dtype())};
   }
 
   const MoeArgs& args_;
@@ -290,18 +279,22 @@ Tensor layout_of(const Packing& packing, Device device) {
 
 }  // namespace
 
+void require_trainable(const MoeArgs& args) {
+  if (args.gate_up.format != WeightFormat::plain) {
+    refuse("gate_up has format ", format_text(args.gate_up.format),
+           "; expected plain weights for a preactivation or a backward pass");
+  }
+  if (args.gate_up.interleaved) {
+    refuse(
+        "gate_up is interleaved; expected the gates first for a preactivation or a backward pass");
+  }
+}
+
 Problem make_problem_without_out(const MoeArgs& args) { return LayerReader(args).problem(); }
 
 Problem make_problem(const MoeArgs& args) {
   Problem problem = make_problem_without_out(args);
-  const Argument x("x", args.x);
-  const Argument out("out", args.out);
-  out.require_shape({problem.tokens, problem.hidden()}, "[tokens, H], as x");
-  out.require_dtype_of(x);
-  out.require_device_of(x);
-  out.require_vector_rows();
-  out.require_no_overlap();
-  problem.out = {.data = out.data<char>(), .stride = out.byte_stride(0)};
+  problem.out = written_rows({"out", args.out}, {"x", args.x});
   return problem;
 }
 

@@ -14,6 +14,9 @@ Problem make_problem(const MoeArgs& args);
 /// The same, without a look at `args.out`.
 Problem make_problem_without_out(const MoeArgs& args);
 
+/// Refuses weights that have no backward pass.
+void require_trainable(const MoeArgs& args);
+
 Packing make_packing(const PackArgs& args);
 
 /// Checks every argument but `packed`, and returns a view without memory that would do for it.
