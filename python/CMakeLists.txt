@@ -23,6 +23,7 @@ add_library(pagewarp_torch MODULE
   binding/grouped_mm.cpp
   binding/merge.cpp
   binding/moe.cpp
+  binding/moe_backward.cpp
   binding/plan.cpp
   binding/tensors.cpp)
 pagewarp_target_defaults(pagewarp_torch)

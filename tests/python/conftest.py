@@ -9,6 +9,7 @@ from pagewarp._core import ops
 
 pytest.register_assert_rewrite(
     "support.cases",
+    "support.expert_gradients",
     "support.gradients",
     "support.memory",
     "support.products",

@@ -72,15 +72,26 @@ def _grouped_mm(given: dict[str, Any]) -> Any:
     return 2 * others * (ragged if ends is None else max(ends, default=0))
 
 
-def _moe(given: dict[str, Any]) -> Any:
-    """Routes to no expert here count as nothing, where the ids can be read."""
+def _down_product(given: dict[str, Any]) -> Any:
+    """Half of gate_up's. Routes to no expert here count as nothing, where the ids can be read."""
     gate_up, ids, expert_map = given["gate_up"], given["ids"], given["expert_map"]
     experts, routes = gate_up.shape[0], ids.numel()
     if (chosen := _read(ids.flatten())) is not None:
         local = _read(expert_map) or range(experts)
         routes = sum(0 <= n < len(local) and 0 <= local[n] < experts for n in chosen)
     rows = gate_up.shape[1] * (8 if gate_up.dim() == 4 else 1)  # Packed ones come in eights.
-    return 3 * routes * rows * given["x"].shape[1]
+    return routes * rows * given["x"].shape[1]
+
+
+def _moe(given: dict[str, Any]) -> Any:
+    return 3 * _down_product(given)
+
+
+def _moe_backward(given: dict[str, Any]) -> Any:
+    """The inner activation's gradient is one product, which only down and its bias do without."""
+    x, gate_up, down, weights, first_bias, _ = (given[f"wants_{x}"] for x in ops.MOE_GRADIENTS)
+    inner = x or gate_up or weights or first_bias
+    return (inner + 2 * x + 2 * gate_up + down) * _down_product(given)
 
 
 def _count(operator: Any, formula: Callable[..., Any], *values: Any, **_: object) -> Any:
@@ -97,3 +108,4 @@ _register(ops.ATTENTION, _attention)
 _register(ops.ATTENTION_BACKWARD, _attention_backward)
 _register(ops.GROUPED_MM, _grouped_mm)
 _register(ops.MOE, _moe)
+_register((ops.moe_backward,), _moe_backward)

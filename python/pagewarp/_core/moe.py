@@ -34,8 +34,9 @@ def moe(
 
         weights[t, j] * (down[e] @ activation(gate_up[e] @ x[t] + gate_up_bias[e]) + down_bias[e])
 
-    A GPU call reads nothing on the host, so a CUDA graph can replay it with another routing. There
-    is no backward pass.
+    A GPU call reads nothing on the host, so a CUDA graph can replay it with another routing.
+    Autograd gives gradients for `x`, both matrices, both biases and `weights`, if the matrices are
+    plain and not interleaved.
 
     Args:
         x: [tokens, H], where H is a multiple of 32. It is bfloat16, or with plain weights also

@@ -135,6 +135,23 @@ def _fake_packed(data: Tensor, scale: Tensor, **_: object) -> Tensor:
     return data.new_empty((experts, rows // 8, chunks, words), dtype=torch.int32)
 
 
+def _fake_moe_for_backward(
+    x: Tensor, gate_up: Tensor, ids: Tensor, **_: object
+) -> tuple[Tensor, Tensor]:
+    if gate_up.dim() != 3:
+        raise ValueError(f"gate_up has rank {gate_up.dim()}; expected rank 3")
+    return x.new_empty(x.shape), x.new_empty((ids.numel(), gate_up.shape[1]))
+
+
+def _fake_moe_gradients(**given: Any) -> tuple[Tensor, ...]:
+    def gradient(name: str) -> Any:
+        if given[name] is None or not given[f"wants_{name}"]:
+            return given["x"].new_empty(0, dtype=torch.float32)
+        return given[name].new_empty(given[name].shape)
+
+    return (*map(gradient, MOE_GRADIENTS),)
+
+
 def _empty_part(parts: list[Tensor], stacked: bool, dtype: torch.dtype | None = None) -> Tensor:
     return parts[0].new_empty(parts[0].shape[1 if stacked else 0 :], dtype=dtype)
 
@@ -176,6 +193,8 @@ merge_states = _operator("merge_states", _fake_merged)
 merge_states_out = _operator("merge_states_out", _fake_merged_lse)
 moe = _operator("moe", lambda x, **_: x.new_empty(x.shape))
 moe_out = _operator("moe_out")
+moe_for_backward = _operator("moe_for_backward", _fake_moe_for_backward)
+moe_backward = _operator("moe_backward", _fake_moe_gradients)
 pack_experts = _operator("pack_experts", _fake_packed)
 plan = _operator("plan")
 describe_attention = _query("describe_attention")
@@ -188,7 +207,10 @@ ATTENTION = (
 )  # fmt: skip
 ATTENTION_BACKWARD = attention_backward, attention_backward_out
 GROUPED_MM = grouped_mm, grouped_mm_out
-MOE = moe, moe_out
+MOE = moe, moe_out, moe_for_backward
+
+# The arguments whose gradients `moe_backward` returns, in its order.
+MOE_GRADIENTS = "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"
 
 VERSION: str = bytes(torch.ops.pagewarp.version()).decode()
 PLAN_SIZE: int = torch.ops.pagewarp.plan_size()

@@ -67,6 +67,19 @@ def routing(device):
     return given | {"format": 2, "activation": 1, "out": torch.zeros_like(given["x"])}
 
 
+def routing_plain(device):
+    return random_layer(device, bias=torch.float32, hidden=32, inner=16).arguments() | {
+        "activation": 1
+    }
+
+
+def differentiating_experts(device):
+    given = routing_plain(device)
+    out, preactivation = ops.moe_for_backward(*arguments_for(ops.moe, given))
+    wanted = {f"wants_{name}": name != "down" for name in ops.MOE_GRADIENTS}
+    return given | wanted | {"preactivation": preactivation, "grad_out": out + 1}
+
+
 def packing(device):
     return vars(random_layer(device, "int4", hidden=96, inner=32).gate_up) | {"format": 3}
 
@@ -113,7 +126,9 @@ CASES = {
     "grouped_mm_out": multiplying,
     "merge_states": tracked(merging, "outs", "lses"),
     "merge_states_out": merging_a_list,
-    "moe": routing,
+    "moe": tracked(routing_plain, *ops.MOE_GRADIENTS),
+    "moe_backward": differentiating_experts,
+    "moe_for_backward": tracked(routing_plain, "x", "down"),
     "moe_out": routing,
     "pack_experts": packing,
     "plan": planning,

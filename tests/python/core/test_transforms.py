@@ -61,6 +61,17 @@ def products(x):
     return pagewarp.grouped_mm(hidden, x.view(2, 8, 16)[:, :5], offs=offs, bias=x[:2, :16])
 
 
+def experts(x, out=False):
+    ids = torch.arange(16, device=x.device).view(8, 2) % 3 - 1
+    gate_up, down = x.repeat(8, 1).view(2, 32, 32) / 8, x.repeat(4, 1).view(2, 32, 16) / 8
+    given = {
+        "gate_up_bias": x[:2],
+        "down_bias": x[2:4],
+        "out": torch.zeros_like(x) if out else None,
+    }
+    return pagewarp.moe(x, gate_up, down, ids, x[:, :2], **given)
+
+
 def merge(x, stacked=False, out=False):
     outs, lses = x.view(2, 4, 2, 16), x[:4, :4].float().view(2, 2, 4)
     if not stacked:  # The first part is the same in every slice.
@@ -79,6 +90,8 @@ LAYERS = {
     "values-alone": values_alone,
     "odd-width": odd_width,
     "products": products,
+    "experts": experts,
+    "experts-out": partial(experts, out=True),
     "merge": merge,
     "merge-stacked": partial(merge, stacked=True),
     "merge-out": partial(merge, out=True),

@@ -38,6 +38,15 @@ def same_bits(a, b):
     return a.dtype == b.dtype and torch.equal(bits_of(a), bits_of(b))
 
 
+def poison_free_memory(device):
+    """The next call's workspace comes from these bytes, which are NaN as floats and -1 as ints."""
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        sizes = [2**n for n in range(9, 26) for _ in range(4)]
+        blocks = [torch.full((n,), 0xFF, dtype=torch.uint8, device=device) for n in sizes]
+        del blocks
+
+
 def strides_for(shape, style, gap=8):
     """Strides of a [..., tokens, heads, width] tensor.
 

@@ -8,7 +8,7 @@ import torch
 
 import pagewarp
 from support.experts import each_format, each_regime, random_layer, random_routing
-from support.memory import FP8, same_bits
+from support.memory import FP8, poison_free_memory, same_bits
 
 
 @each_format
@@ -42,15 +42,6 @@ def test_no_route_at_all(device, format, regime):
 @each_regime
 def test_a_token_may_choose_an_expert_twice(device, format, regime):
     random_layer(device, format, regime, experts=2, k=5).check()
-
-
-def poison_free_memory(device):
-    """The next call's workspace comes from these bytes, which are NaN as floats and -1 as ints."""
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        sizes = [2**n for n in range(9, 26) for _ in range(4)]
-        blocks = [torch.full((n,), 0xFF, dtype=torch.uint8, device=device) for n in sizes]
-        del blocks
 
 
 @each_format

@@ -41,18 +41,6 @@ def test_packed_weights_are_copied_but_never_stored(format):
         assert same_bits(layer.run(down=duplicate(down)), layer.run())
 
 
-@pytest.mark.parametrize("name", ["x", "gate_up", "down", "weights", "down_bias"])
-@pytest.mark.parametrize("has_out", [False, True])
-def test_the_forward_pass_runs_and_the_backward_pass_is_refused(device, name, has_out):
-    given = random_layer(device, bias=torch.float32).arguments()
-    expected = pagewarp.moe(**given)
-    given[name].requires_grad_()
-    got = pagewarp.moe(**given, out=torch.empty_like(expected) if has_out else None)
-    assert same_bits(got.detach(), expected)
-    with pytest.raises(NotImplementedError, match=r"pagewarp\.moe has no backward pass"):
-        got.sum().backward()
-
-
 def test_forward_mode_is_refused(device):
     layer = random_layer(device)
     with pytest.raises(NotImplementedError, match="moe has no forward mode"):
