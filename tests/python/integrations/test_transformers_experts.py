@@ -56,7 +56,9 @@ def test_uneven_routing_with_an_idle_expert_and_one_on_another_rank(device, kind
         inputs = {"x": x, "weights": weights}
         inputs = {name: t.to(dtype, copy=True).requires_grad_() for name, t in inputs.items()}
         if layer.config._experts_implementation == "pagewarp":
-            out = layer(inputs["x"], index, inputs["weights"])
+            with patch("pagewarp.moe", wraps=pagewarp.moe) as whole_layer:
+                out = layer(inputs["x"], index, inputs["weights"])
+            assert whole_layer.called == (kind == "qwen3_moe")
         else:  # Not every eager layer takes such an id, so it gets a weight of 0.
             out = layer(inputs["x"], index * here, inputs["weights"] * here)
         out.backward(grad.to(dtype))

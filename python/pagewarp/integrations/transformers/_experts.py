@@ -24,8 +24,8 @@ def _has_plain_swiglu(module: Any) -> bool:
 
 
 def _fits_whole_layer(module: Any, x: Tensor) -> bool:
-    """`pagewarp.moe` has no backward pass, and reads each matrix with its depth contiguous."""
-    if torch.is_grad_enabled() or module.is_transposed or module.has_bias or not module.has_gate:
+    """`pagewarp.moe` reads each matrix with its depth contiguous."""
+    if module.is_transposed or module.has_bias or not module.has_gate:
         return False
     _, hidden, inner = module.down_proj.shape
     return (
