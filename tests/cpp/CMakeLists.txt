@@ -4,6 +4,12 @@ pagewarp_target_defaults(pagewarp_group_list)
 target_include_directories(pagewarp_group_list PRIVATE ${PROJECT_SOURCE_DIR}/src INTERFACE .)
 target_link_libraries(pagewarp_group_list PRIVATE pagewarp::device OpenMP::OpenMP_CXX)
 
+# Likewise shared with the GPU's tests.
+add_library(pagewarp_moe_step STATIC support/moe_step.cpp)
+pagewarp_target_defaults(pagewarp_moe_step)
+target_include_directories(pagewarp_moe_step PRIVATE ${PROJECT_SOURCE_DIR}/src INTERFACE .)
+target_link_libraries(pagewarp_moe_step PRIVATE pagewarp::device OpenMP::OpenMP_CXX)
+
 add_executable(pagewarp_host_tests
   abi/c_abi_test.cpp
   attention/cpu/backward_test.cpp
@@ -22,6 +28,7 @@ add_executable(pagewarp_host_tests
   gemm/grouped_mm_test.cpp
   gemm/sm90/choice_test.cpp
   gemm/sm90/tiling_test.cpp
+  moe/backward_test.cpp
   moe/moe_test.cpp
   rowwise/append_test.cpp
   runtime/cpu/numerics_test.cpp
@@ -30,7 +37,8 @@ add_executable(pagewarp_host_tests
   support/host_tensor.cpp
   support/scenario.cpp
   support/simulation.cpp)
-target_link_libraries(pagewarp_host_tests PRIVATE pagewarp_core pagewarp_group_list)
+target_link_libraries(pagewarp_host_tests PRIVATE pagewarp_core pagewarp_group_list
+                                                  pagewarp_moe_step)
 set_property(SOURCE runtime/cpu/numerics_test.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
 
 # Has a copy_to_host of its own in place of the GPU back end, so it cannot link the library.

@@ -223,6 +223,8 @@ TEST(Moe, RefusesWhatPythonCannotPass) {
   expect(plain, [](MoeArgs& a) { a.ids.strides[0] = 3; }, "ids has stride 3 on axis 0");
   expect(plain, [](MoeArgs& a) { a.x.strides[0] = 1LL << 31; }, "x has stride 2147483648");
   expect(plain, [](MoeArgs& a) { a.x.data = nullptr; }, "x has null data");
+  expect(
+      int4, [](MoeArgs& a) { a.preactivation = a.x; }, "gate_up has format int4; expected plain");
   EXPECT_TRUE(refusal_of([] {
                 packed_layout({.format = fp8_block});
               }).starts_with("format is fp8_block; expected mxfp4 or int4"));
