@@ -24,6 +24,7 @@ add_library(pagewarp_torch MODULE
   binding/grouped_mm_packed.cpp
   binding/merge.cpp
   binding/moe.cpp
+  binding/moe_backward.cpp
   binding/plan.cpp
   binding/tensors.cpp)
 pagewarp_target_defaults(pagewarp_torch)

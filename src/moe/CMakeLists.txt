@@ -1,10 +1,15 @@
 target_sources(pagewarp_core PRIVATE
+  cpu/backward.cpp
   cpu/grouped_rows.cpp
   cpu/moe.cpp
   cpu/packed_product.cpp
+  cpu/product_sum.cpp
   grouped_mm_packed.cpp
   moe.cpp
+  moe_backward.cpp
   problem/arguments.cpp
+  problem/backward_arguments.cpp
+  problem/layouts.cpp
   problem/product_arguments.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
@@ -17,5 +22,6 @@ if(PAGEWARP_CUDA)
     sm90/routing.cu)
 endif()
 
-set_property(SOURCE cpu/grouped_rows.cpp cpu/moe.cpp cpu/packed_product.cpp
+set_property(
+  SOURCE cpu/backward.cpp cpu/grouped_rows.cpp cpu/moe.cpp cpu/packed_product.cpp cpu/product_sum.cpp
   TARGET_DIRECTORY pagewarp_core PROPERTY COMPILE_OPTIONS ${vector_flags})

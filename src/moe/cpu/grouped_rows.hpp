@@ -1,34 +1,14 @@
 // Rows in float32, grouped by expert, and one product over them on all threads.
 #pragma once
 
-#include <cstddef>
-#include <memory>
 #include <span>
 #include <vector>
 
+#include "moe/cpu/float_rows.hpp"
 #include "moe/cpu/strip.hpp"
 #include "runtime/cpu/instruction_set.hpp"
 
 namespace pagewarp::cpu {
-
-class FloatRows {
- public:
-  FloatRows(int rows, int width)
-      : stride_(padded_stride(width)),
-        lines_(std::make_unique_for_overwrite<Line[]>(rows * stride_ / kMaxLanes)) {}
-
-  float* operator[](int row) const {
-    return reinterpret_cast<float*>(lines_.get()) + row * stride_;
-  }
-
- private:
-  struct alignas(64) Line {
-    float floats[kMaxLanes];
-  };
-
-  size_t stride_;
-  std::unique_ptr<Line[]> lines_;
-};
 
 /// An expert that has routes in a pass, and their rows.
 struct Group {

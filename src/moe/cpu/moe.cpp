@@ -36,13 +36,15 @@ class Layer {
   std::vector<Group> groups_of(Range pass, MoeProduct product) const {
     std::vector<Group> groups(problem_.choices.experts);
     for (int i = 0; i < pass.size() * problem_.top_k; ++i) {
-      const int expert = problem_.choices.expert_of(pass.begin * problem_.top_k + i);
+      const int route = pass.begin * problem_.top_k + i;
+      const int expert = problem_.choices.expert_of(route);
       if (expert < 0) continue;
       groups[expert].expert = expert;
-      groups[expert].routes.push_back(
-          product == MoeProduct::gate_up
-              ? RouteRows{.in = tokens_[i / problem_.top_k], .out = inner_[i]}
-              : RouteRows{.in = inner_[i], .out = results_[i]});
+      groups[expert].routes.push_back(product == MoeProduct::gate_up
+                                          ? RouteRows{.in = tokens_[i / problem_.top_k],
+                                                      .out = inner_[i],
+                                                      .saved = problem_.preactivation[route]}
+                                          : RouteRows{.in = inner_[i], .out = results_[i]});
     }
     std::erase_if(groups, [](const Group& group) { return group.routes.empty(); });
     return groups;

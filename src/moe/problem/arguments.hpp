@@ -30,9 +30,6 @@ std::string format_text(WeightFormat format);
 /// Returns `size`, which counts `things` of `tensor`.
 int require_multiple(const Argument& tensor, int64_t size, const char* things, int step, int most);
 
-/// The GPU's gather holds the stride of the tokens in 32 bits.
-void require_gatherable(const Argument& tokens);
-
 /// Checks weights of [experts, rows, depth] in a known format, and their bias, against the tokens.
 Matrices read_matrices(const ProductNames& names, const Experts& given, const Tensor& bias,
                        const Argument& x, int experts, int rows, int depth);
@@ -44,6 +41,9 @@ Problem make_problem(const MoeArgs& args);
 
 /// The same, without a look at `args.out`.
 Problem make_problem_without_out(const MoeArgs& args);
+
+/// Refuses weights that have no backward pass.
+void require_trainable(const MoeArgs& args);
 
 Packing make_packing(const PackArgs& args);
 

@@ -1,6 +1,7 @@
 #include "moe/problem/product_arguments.hpp"
 
 #include "moe/problem/arguments.hpp"
+#include "moe/problem/layouts.hpp"
 #include "runtime/argument.hpp"
 #include "runtime/refuse.hpp"
 
@@ -50,14 +51,11 @@ void require_features(int features) {
   }
 }
 
-/// Of `a` or `out`, whose shape has been checked.
-Rows bfloat16_rows(const Argument& matrix) {
+void require_bfloat16(const Argument& matrix) {
   if (matrix.dtype() != DType::bfloat16) {
     refuse(matrix.name(), " has dtype ", dtype_text(matrix.dtype()),
            "; expected bfloat16 with quantised weights");
   }
-  matrix.require_vector_rows();
-  return {.data = matrix.data<char>(), .stride = matrix.byte_stride(0)};
 }
 
 }  // namespace
@@ -75,8 +73,8 @@ ProductProblem make_product_without_out(const PackedMmArgs& args) {
   const int step = has_4_bits(problem.format) ? kGroupDepth : kHalfRowStep;
   const int depth = require_multiple(a, a.size(1), "columns (K)", step, kMaxWidth);
   a.require_valid_device();
-  problem.x = bfloat16_rows(a);
-  require_gatherable(a);
+  require_bfloat16(a);
+  problem.x = gathered_rows(a);
 
   const Argument offs("offs", args.offs);
   offs.require_rank(1, "[G], where each group ends");
@@ -92,8 +90,10 @@ ProductProblem make_product(const PackedMmArgs& args) {
   const Argument out("out", args.out);
   out.require_shape({problem.rows, result_width(args)}, problem.is_gated ? "[M, N / 2]" : "[M, N]");
   out.require_device_of({"a", args.a});
-  problem.out = bfloat16_rows(out);
+  require_bfloat16(out);
+  out.require_vector_rows();
   out.require_no_overlap();
+  problem.out = {.data = out.data<char>(), .stride = out.byte_stride(0)};
   return problem;
 }
 
