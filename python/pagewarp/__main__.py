@@ -22,6 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     # It would look for abbreviations among the arguments of `shim run`'s program too.
     parser = _Parser(prog="pagewarp", allow_abbrev=False)
+    parser.add_argument("--h", "--he", "--hel", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"pagewarp {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
     for _, name, _ in pkgutil.iter_modules(commands.__path__):

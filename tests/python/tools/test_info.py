@@ -74,6 +74,13 @@ def test_a_missing_or_unknown_command_gets_the_usage(command, capsys, arguments)
     assert "usage: pagewarp [-h] [--version] {" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("flag", ["-h", "--h", "--he", "--hel", "--help"])
+def test_help_may_be_abbreviated(command, capsys, flag):
+    with pytest.raises(SystemExit, match="0"):
+        command(flag)
+    assert capsys.readouterr().out.startswith("usage: pagewarp [-h] [--version] {")
+
+
 def test_the_version_is_that_of_the_library(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         command("--version")
