@@ -165,9 +165,10 @@ def test_a_chat_template_that_fails_is_named(command, folder, template):
         command("Hello")
 
 
-def test_any_stop_token_ends_the_reply_unprinted(command, model, folder):
+@pytest.mark.parametrize("number", [int, float])
+def test_any_stop_token_ends_the_reply_unprinted(command, model, folder, number):
     tokens = generation.greedy(model, TOKENIZER.encode("Hello"), 12)
-    edit(folder / "generation_config.json", eos_token_id=[999, tokens[5]])
+    edit(folder / "generation_config.json", eos_token_id=[999, number(tokens[5])])
     out, err = command("Hello")
     assert out == printable(TOKENIZER.decode(tokens[: tokens.index(tokens[5])])) + "\n"
     assert "was cut" not in err

@@ -94,7 +94,10 @@ def load_model(name: str, config: Any, device: str, dtype: torch.dtype) -> Any:
 
 def stop_tokens(model: Any) -> frozenset[int]:
     given = model.generation_config.eos_token_id
-    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if isinstance(given, list):
+        ids = [int(x) if isinstance(x, float) and x.is_integer() else x for x in given]
+    else:
+        ids = [] if given is None else [given]
     if any(type(token) is not int for token in ids):
         raise Refusal(
             f"the model's eos_token_id is {json.dumps(given)}; "
