@@ -32,6 +32,7 @@ def _unavailable(name: str) -> None:
 if not _library.why_unusable():
     with _library.noting_if_out_of_date():
         from pagewarp import flash_attn
+        from pagewarp._core import old_pickles as _old_pickles  # noqa: F401
         from pagewarp._core import transforms as _transforms  # noqa: F401
         from pagewarp._core.append import append_kv
         from pagewarp._core.attention import attention
