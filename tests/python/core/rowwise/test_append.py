@@ -62,7 +62,8 @@ def test_rotary_tables_need_no_alignment(device, name, margins):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
-    "name", ["pages-of-one", "slots", "rotary", "rotary-slots", "rotary-odd-pairs"]
+    "name",
+    ["pages-of-one", "slots", "rotary", "rotary-slots", "rotary-24-of-96", "rotary-odd-pairs"],
 )
 def test_unguarded(device, name):
     AppendCall(replace(CASES[name], guard=0), device).check()

@@ -128,6 +128,12 @@ def test_steps(device, dtype, name):
 
 
 @pytest.mark.memcheck
+@pytest.mark.parametrize("columns", [2, 6, 24, 42])
+def test_rotary_widths_that_end_inside_a_vector(device, columns):
+    Step(device, **STEPS[f"rotary-{columns}-columns"]).check()
+
+
+@pytest.mark.memcheck
 def test_positions_of_the_callers_own(device):
     first = int32([2, 43, 1000, 0], device)
     Step(device, **RAGGED, pairs=16, causal=True, rotary_seqlens=first).check()
