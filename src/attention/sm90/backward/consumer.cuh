@@ -29,7 +29,11 @@ struct Step {
   bool is_first;
 };
 
-template <class Config>
+/// The calls that a loop serves. Plain logits are the scores times a positive scale, with no
+/// softcap and no far row. Their loop is spared a jump over the code for each of those.
+enum class Logits { plain, any };
+
+template <class Config, Logits kLogits = Logits::any>
 class Consumer {
  protected:
   using T = typename Config::Element;
@@ -44,6 +48,7 @@ class Consumer {
         shared_(shared),
         index_(index),
         first_row_(first_row),
+        has_far_rows_(kLogits == Logits::any && uniform(params.scratch.has_far_rows())),
         keys_(shared.key_pipeline),
         queries_(shared.query_pipeline),
         query_sums_(shared),
@@ -73,10 +78,10 @@ class Consumer {
 
   /// Keys past the sequence are zeros, but are masked all the same: exp(0 - lse) may be infinite.
   PAGEWARP_DEVICE void finish_scores(Scores& scores, const Step& step) const {
-    if (params_.logits.shape != LogitMap::Shape::none) shape_scores(scores, params_.logits);
+    if (shape() != LogitMap::Shape::none) shape_scores(scores, params_.logits);
     if (!step.is_masked) return;
-    if (shared_.has_far_rows) [[unlikely]] {
-      subtract_by_column(scores, shared_.statistics[step.stage].peaks);
+    if (has_far_rows_) [[unlikely]] {
+      subtract_by_column(scores, shared_.peaks[step.stage]);
     }
     const int first_query = step.tile * Config::kQueries;
     PAGEWARP_UNROLL
@@ -86,7 +91,11 @@ class Consumer {
     }
   }
 
-  PAGEWARP_DEVICE bool is_capped() const { return params_.logits.shape == LogitMap::Shape::tanh; }
+  PAGEWARP_DEVICE LogitMap::Shape shape() const {
+    return kLogits == Logits::plain ? LogitMap::Shape::none : params_.logits.shape;
+  }
+
+  PAGEWARP_DEVICE bool is_capped() const { return shape() == LogitMap::Shape::tanh; }
 
   /// Of a tile that holds the CTA's keys.
   PAGEWARP_DEVICE auto own_rows(auto tile) const {
@@ -106,6 +115,7 @@ class Consumer {
   SharedMemory<Config>& shared_;
   const int index_;
   const int first_row_;
+  const bool has_far_rows_;
 
   PipelineReader<1> keys_;
   PipelineReader<kShape.query_stages> queries_;

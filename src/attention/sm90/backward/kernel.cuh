@@ -31,7 +31,11 @@ PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
 template <class Config>
 PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared, int index) {
   if constexpr (Config::kClusterSize == 1) {
-    NarrowConsumer<Config>(params, shared, index).run();
+    if (params.logits.shape == LogitMap::Shape::none && !uniform(params.scratch.has_far_rows())) {
+      NarrowConsumer<Config, Logits::plain>(params, shared, index).run();
+    } else {
+      NarrowConsumer<Config, Logits::any>(params, shared, index).run();
+    }
   } else if (index == kKeepsValues) {
     WideConsumer<Config, kKeepsValues>(params, shared).run();
   } else {
@@ -57,7 +61,7 @@ __global__ void __launch_bounds__(kRoles.threads(), 1)
     } else if (warp == kAdders) {
       Loader<Config>(params, shared).run();
     } else {
-      schedule_tiles(params, shared);
+      schedule_tiles(params, shared.queue, Config::kClusterSize);
     }
   } else {
     ptx::grow_registers<kRoles.consumer_registers()>();

@@ -11,9 +11,9 @@
 
 namespace pagewarp::gpu::bwd {
 
-template <class Config>
-class NarrowConsumer : Consumer<Config> {
-  using Base = Consumer<Config>;
+template <class Config, Logits kLogits>
+class NarrowConsumer : Consumer<Config, kLogits> {
+  using Base = Consumer<Config, kLogits>;
   using Base::kShape, Base::params_, Base::shared_, Base::index_, Base::logits_, Base::ping_pong_;
 
   // The consumers divide dQ by its slabs of columns, or by its queries if it has only one.
@@ -56,8 +56,7 @@ class NarrowConsumer : Consumer<Config> {
 
     scores_done.wait(ExceptNewest<1>{});
     this->finish_scores(weights, step);
-    // A softcap's slope needs the scores as they are, and there are no registers for a copy.
-    if (!this->is_capped()) exponentiate(weights, params_.logits, statistics.lse_log2);
+    if (weighs_under_product()) exponentiate(weights, params_.logits, statistics.lse_log2);
     gradient_done.wait();
     subtract_by_column(gradient, statistics.delta);
     if (this->is_capped()) apply_tanh_slope(gradient, weights);
@@ -70,6 +69,13 @@ class NarrowConsumer : Consumer<Config> {
     grad_logits_.store(this->own_logits());
     fence_tile_writes();
     shared_.logit_pipeline.full[logits_.stage].arrive_as_warp();
+  }
+
+  /// Not with a softcap: its slope needs the scores as they are, and there are no registers for a
+  /// copy. For plain logits it is always true, but must stay a branch, or ptxas would move the wait
+  /// for dP ahead of the exponentials.
+  PAGEWARP_DEVICE bool weighs_under_product() const {
+    return kLogits == Logits::plain ? params_.logits.outer_log2 > 0 : !this->is_capped();
   }
 
   /// Adds to dV and dK, and writes this consumer's part of dQ.

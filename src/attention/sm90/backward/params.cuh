@@ -47,7 +47,6 @@ template <int kQueries>
 struct alignas(8) RowStatistics {
   float lse_log2[kQueries];
   float delta[kQueries];
-  float peaks[kQueries];
 };
 
 using WorkQueue = ItemQueue<BackwardItem, 4>;
@@ -66,12 +65,12 @@ struct SharedMemory {
   RowStatistics<Config::kQueries> statistics[kShape.query_stages];
 
   Pipeline<1> key_pipeline;                      ///< With the values.
-  Pipeline<kShape.query_stages> query_pipeline;  ///< With `grad_outs` and `statistics`.
+  Pipeline<kShape.query_stages> query_pipeline;  ///< With `grad_outs`, `statistics` and `peaks`.
   Pipeline<kShape.logit_stages> logit_pipeline;
   Barrier weights_handed[kShape.logit_stages];  ///< In a cluster.
   Pipeline<kAdders> sum_pipeline;               ///< A stage for each adder, whatever the buffers.
   WorkQueue queue;
-  bool has_far_rows;  ///< It comes with the first item.
+  alignas(8) float peaks[kShape.query_stages][Config::kQueries];  ///< Only if a row has one.
 };
 
 }  // namespace pagewarp::gpu::bwd

@@ -12,15 +12,13 @@ namespace pagewarp::gpu::bwd {
 
 /// Even the first work id is fetched. One assigned to a CTA that is not yet running could be waited
 /// for.
-template <class Config>
-PAGEWARP_DEVICE void schedule_tiles(const Params& params, SharedMemory<Config>& shared) {
+PAGEWARP_DEVICE void schedule_tiles(const Params& params, WorkQueue& queue, int cluster_size) {
   const Scratch& scratch = params.scratch;
-  WorkQueue& queue = shared.queue;
-  shared.has_far_rows = *scratch.far_mark == Scratch::kMarked;
+  const bool has_far_rows = scratch.has_far_rows();
   PipelineWriter writer(queue.pipeline);
   TileFetcher fetcher(queue.mailbox);
   for (int entry = 0;;) {
-    const int64_t work_id = fetcher.fetch_next(scratch.counters->fetched, Config::kClusterSize);
+    const int64_t work_id = fetcher.fetch_next(scratch.counters->fetched, cluster_size);
     if (work_id >= scratch.counters->count) {
       const auto [stage, full] = writer.acquire();
       queue.items[stage].tiles = {};
@@ -37,7 +35,7 @@ PAGEWARP_DEVICE void schedule_tiles(const Params& params, SharedMemory<Config>& 
                                          work_id);
         item.narrow_to_run(params.tiling, run);
         // Only a masked step looks for far rows, so that the others pay nothing for them.
-        if (shared.has_far_rows) item.unmasked_tiles = {};
+        if (has_far_rows) item.unmasked_tiles = {};
       }
       __syncwarp();
       full.arrive_as_warp();
@@ -58,6 +56,7 @@ class Loader {
   PAGEWARP_DEVICE Loader(const Params& params, SharedMemory<Config>& shared)
       : params_(params),
         shared_(shared),
+        has_far_rows_(uniform(params.scratch.has_far_rows())),
         keys_(shared.key_pipeline),
         queries_(shared.query_pipeline) {}
 
@@ -110,14 +109,19 @@ class Loader {
 
     const int64_t row = Scratch::row(params_.problem.q, {origin.sequence, first}, head);
     auto& statistics = shared_.statistics[stage];
+    const auto copy = [&](float* target, const float* source, int i) {
+      ptx::cp_async_4(ptx::shared_address(target + i), source + row + i, i >= count);
+    };
 #pragma unroll 1
     for (int i = lane_index(); i < Config::kQueries; i += kWarpThreads) {
-      const auto copy = [&](float* target, const float* source) {
-        ptx::cp_async_4(ptx::shared_address(target + i), source + row + i, i >= count);
-      };
-      copy(statistics.lse_log2, params_.scratch.lse_log2);
-      copy(statistics.delta, params_.scratch.delta);
-      copy(statistics.peaks, params_.scratch.peaks);
+      copy(statistics.lse_log2, params_.scratch.lse_log2, i);
+      copy(statistics.delta, params_.scratch.delta, i);
+    }
+    if (has_far_rows_) [[unlikely]] {
+#pragma unroll 1
+      for (int i = lane_index(); i < Config::kQueries; i += kWarpThreads) {
+        copy(shared_.peaks[stage], params_.scratch.peaks, i);
+      }
     }
     full.arrive_after_copies();
   }
@@ -132,6 +136,7 @@ class Loader {
 
   const Params& params_;
   SharedMemory<Config>& shared_;
+  const bool has_far_rows_;
   PipelineWriter<1> keys_;
   PipelineWriter<kShape.query_stages> queries_;
 };

@@ -30,6 +30,8 @@ struct Scratch {
   float* key_sums;  ///< Both gradients so far, at the shape's widths.
   int* key_adds;    ///< Two, at the first row of a warp: the parts that are in its sums.
 
+  PAGEWARP_HOST_DEVICE bool has_far_rows() const { return *far_mark == kMarked; }
+
   /// Rows are ordered by head and then by token, so a tile's are neighbours.
   PAGEWARP_HOST_DEVICE static int64_t row(const PagedTensor& tensor, Slot slot, int head) {
     return (int64_t{head} * tensor.pages + slot.page) * tensor.page_size + slot.token;
