@@ -49,10 +49,8 @@ class LongSum {
         [&](float4 x) { return float4{x.x * upper, x.y * upper, x.z * lower, x.w * lower}; });
   }
 
-  /// After the last step.
-  PAGEWARP_DEVICE void finish(Steps steps, Accumulator<kColumns>& sums) {
-    if (!has_runs(steps)) [[likely]]
-      return;
+  /// After the last step of a sum that has runs.
+  PAGEWARP_DEVICE void finish(Accumulator<kColumns>& sums) {
     add(sums);
     PAGEWARP_UNROLL
     for (int i = 0; i < kQuads; ++i) {

@@ -58,7 +58,13 @@ class Consumer {
   PAGEWARP_DEVICE void run() {
     ping_pong_.open();
     for (int current = items_.wait(); item(current).is_work();) {
-      current = has_rows(item(current)) ? attend(current) : stand_by(current);
+      if (!has_rows(item(current))) {
+        current = stand_by(current);
+      } else if (is_long(item(current))) [[unlikely]] {
+        current = attend_in_runs(current);
+      } else {
+        current = attend(current);
+      }
     }
     ping_pong_.close();
     row_stage().drain();
@@ -78,36 +84,29 @@ class Consumer {
   /// Each kind of step stands here once: short items are bound by the fetching of this code.
   PAGEWARP_DEVICE int attend(int current) {
     Finishing finishing{.item = -1};
-    LongOutput long_output;
     forget_block();
     begin(item(current));
 #pragma unroll 1
     for (;;) {
       const bool drains = block_ == blocks_.end;
       if (drains) {
-        drain(finishing, long_output);
+        drain();
+        fold(finishing);
         forget_block();
       } else {
         Trial trial;
         if (kHasPlainLoop && plain_blocks_.contains(block_)) {
-          trial = take_plain_blocks();
+          trial = take_plain_blocks(plain_blocks_.end - 1);
           finishing = {.item = -1};  // As it is already. This frees its registers for that loop.
         } else {
           trial = take_block(item(current), block_ != blocks_.begin || finishing.item >= 0);
         }
-        const Rescale rescale = softmax_.settle(trial, scores_, weights_);
-        // One branch for both: short items pay for each that jumps over code.
-        if (rescale.needed | LongOutput::ends_run(progress())) [[unlikely]] {
-          rescale.apply(output_, long_output, progress());
-          if (long_output.set_aside(progress(), output_)) accumulate_ = Accumulate::no;
-        }
+        softmax_.settle(trial, scores_, weights_).apply(output_);
         if (finishing.item >= 0) descale(finishing);
       }
 
       if (finishing.item >= 0) {
-        write_output<typename Config::Out>(params_.problem, params_.states, item(finishing.item),
-                                           first_row(), output_, finishing.totals, row_stage());
-        items_.release(finishing.item);
+        write(finishing);
         if (drains) return current;
         finishing.item = -1;
       }
@@ -116,16 +115,45 @@ class Consumer {
       finishing = {current, softmax_.totals(), scales_.of_output()};
       current = items_.wait();
       // Folding takes registers that the next item's scores would hold.
-      if (!folds(finishing) && has_rows(item(current))) begin(item(current));
+      if (item(finishing.item).prior_state == kNoState &&
+          (has_rows(item(current)) & !is_long(item(current)))) {
+        begin(item(current));
+      }
     }
+  }
+
+  /// Works through one item whose sum is cut into runs. Inside `attend`, every item would pay for
+  /// jumping over the code that ends a run.
+  PAGEWARP_DEVICE int attend_in_runs(int current) {
+    LongOutput earlier;
+    forget_block();
+    begin(item(current));
+#pragma unroll 1
+    do {
+      const Trial trial =
+          kHasPlainLoop && plain_blocks_.contains(block_)
+              ? take_plain_blocks(lesser(plain_blocks_.end - 1, LongOutput::next_run(block_)))
+              : take_block(item(current), block_ != blocks_.begin);
+      const Rescale rescale = softmax_.settle(trial, scores_, weights_);
+      if (rescale.needed | LongOutput::ends_run(progress())) [[unlikely]] {
+        rescale.apply(output_, earlier, progress());
+        if (earlier.set_aside(progress(), output_)) accumulate_ = Accumulate::no;
+      }
+    } while (++block_ < blocks_.end);
+
+    drain();
+    earlier.finish(output_);
+    Finishing finishing{current, softmax_.totals(), scales_.of_output()};
+    fold(finishing);
+    write(finishing);
+    return items_.wait();
   }
 
   /// Steps through later blocks that need no mask or softcap, until one fails its trial. A long
   /// item spends nearly all its time here, and each jump or wait between two products would cost 1%
   /// of its speed. So whatever is rare ends the loop, and the next keys are waited for under a
   /// product.
-  PAGEWARP_DEVICE Trial take_plain_blocks() {
-    const int last = lesser(plain_blocks_.end - 1, LongOutput::next_run(block_));
+  PAGEWARP_DEVICE Trial take_plain_blocks(int last) {
 #pragma unroll 1
     for (int key_stage = keys_.wait();; ++block_) {
       Trial trial;
@@ -151,7 +179,7 @@ class Consumer {
     step(
         keys_.wait(), has_weights,
         [&] {
-          finish_scores(item, !unmasked_blocks_.contains(block_));
+          finish_scores(item);
           if (opens) softmax_.start(scores_);
         },
         [&] { trial = softmax_.try_block(scores_, weights_); });
@@ -189,17 +217,18 @@ class Consumer {
   }
 
   /// An item's last product, with no scores beside it.
-  PAGEWARP_DEVICE void drain(Finishing& finishing, LongOutput& long_output) {
+  PAGEWARP_DEVICE void drain() {
     const int value_stage = values_.wait();
     multiply_values(value_stage).wait();
     values_.release(value_stage);
-    if (!Config::kFp8Cache && !folds(finishing)) [[likely]]
-      return;
-    long_output.finish(progress(), output_);
-    descale(finishing);
+  }
 
+  /// Makes a drained output that of all the tile's keys so far.
+  PAGEWARP_DEVICE void fold(Finishing& finishing) {
+    descale(finishing);
     const WorkItem& drained = item(finishing.item);
-    if (drained.prior_state == kNoState) return;
+    if (drained.prior_state == kNoState) [[likely]]
+      return;
     const auto prior = [&](int r) {
       return prior_total(params_.problem, params_.states, drained,
                          first_row() + fresh_fragment_row(r));
@@ -208,9 +237,10 @@ class Consumer {
                       finishing.totals);
   }
 
-  /// Whether the item that has just ended has sums outside the registers.
-  PAGEWARP_DEVICE bool folds(const Finishing& finishing) const {
-    return (item(finishing.item).prior_state != kNoState) | LongOutput::has_runs(progress());
+  PAGEWARP_DEVICE void write(const Finishing& finishing) {
+    write_output<typename Config::Out>(params_.problem, params_.states, item(finishing.item),
+                                       first_row(), output_, finishing.totals, row_stage());
+    items_.release(finishing.item);
   }
 
   /// Lets an item's tiles and ping-pong turns go by, which leaves the tensor cores to the others.
@@ -265,12 +295,14 @@ class Consumer {
   }
 
   /// Applies the softcap and the masks.
-  PAGEWARP_DEVICE void finish_scores(const WorkItem& item, bool is_masked) {
+  PAGEWARP_DEVICE void finish_scores(const WorkItem& item) {
     const LogitMap& logits = scales_.logits();
     if (logits.shape != LogitMap::Shape::none) [[unlikely]] {
       shape_scores(scores_, logits);
     }
-    if (is_masked) mask_block(scores_, params_.problem, item, first_row(), block_);
+    if (!unmasked_blocks_.contains(block_)) {
+      mask_block(scores_, params_.problem, item, first_row(), block_);
+    }
   }
 
   PAGEWARP_DEVICE void begin(const QueuedItem& item) {
@@ -284,8 +316,8 @@ class Consumer {
         item.source == Source::tile_queue &&
         !params_.schedule.is_mostly_stream_k(shared_.queue.range.stream_k_clusters);
     const bool plain = keys_are_prompt && scales_.logits().shape == LogitMap::Shape::none;
-    plain_blocks_ = {greater(item.unmasked_blocks.begin, blocks_.begin + 1),
-                     plain ? lesser(item.unmasked_blocks.end, blocks_.end) : 0};
+    plain_blocks_ = {greater(unmasked_blocks_.begin, blocks_.begin + 1),
+                     plain ? lesser(unmasked_blocks_.end, blocks_.end) : 0};
     if constexpr (kQueryInRegisters) {
       query_.load(shared_.queries[index_]);
       queries_.release(0);
@@ -297,6 +329,9 @@ class Consumer {
   PAGEWARP_DEVICE const QueuedItem& item(int stage) const { return shared_.queue.items[stage]; }
   PAGEWARP_DEVICE bool has_rows(const QueuedItem& item) const {
     return item.has_rows_for(params_.problem, index_);
+  }
+  PAGEWARP_DEVICE static bool is_long(const WorkItem& item) {
+    return LongOutput::has_runs({item.blocks.begin, item.blocks.end});
   }
   PAGEWARP_DEVICE Steps progress() const { return {blocks_.begin, block_}; }
   PAGEWARP_DEVICE int first_row() const { return index_ * kFragmentRows; }

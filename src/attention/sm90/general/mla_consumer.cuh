@@ -11,6 +11,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "attention/sm90/common/output.cuh"
 #include "attention/sm90/common/scores.cuh"
@@ -36,20 +37,40 @@ PAGEWARP_DEVICE void init_wide_pipelines(SharedMemory<Config>& shared, int fill_
   shared.handover.pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
 }
 
-/// One warpgroup's half of the output.
-template <class Config, int kHalf>
+template <class Config>
+using Weights = RegisterTile<typename Config::Weight, Config::kShape.block_keys>;
+
+struct NoRuns {};
+
+/// Calls `work(earlier)` with a place for the earlier runs of an item's output, if it has any. Each
+/// case gets a loop of its own, so that the usual one need not jump over the code that ends a run.
+template <class Config, class Work>
+PAGEWARP_DEVICE void with_earlier_runs(Range blocks, Work work) {
+  if (Config::LongOutput::has_runs({blocks.begin, blocks.end})) [[unlikely]] {
+    typename Config::LongOutput earlier;
+    work(earlier);
+  } else {
+    NoRuns none;
+    work(none);
+  }
+}
+
+/// One warpgroup's half of the output. `Earlier` is the config's `LongOutput`, or `NoRuns`.
+template <class Config, int kHalf, class Earlier>
 struct OutputHalf {
-  using Weights = RegisterTile<typename Config::Weight, Config::kShape.block_keys>;
+  static constexpr bool kHasRuns = !std::is_same_v<Earlier, NoRuns>;
   static constexpr int kFirstColumn = kHalf * Config::kValueColumns;
 
-  typename Config::LongOutput& earlier;
+  Earlier& earlier;
   Range blocks;
   Accumulator<Config::kValueColumns> sums{};
 
-  PAGEWARP_DEVICE void add(int block, const Rescale& rescale, const Weights& weights,
+  PAGEWARP_DEVICE void add(int block, const Rescale& rescale, const Weights<Config>& weights,
                            ValueSource<Config>& values, int stage) {
     const Steps steps{blocks.begin, block};
-    if (rescale.needed | earlier.ends_run(steps)) [[unlikely]] {
+    if constexpr (!kHasRuns) {
+      rescale.apply(sums);
+    } else if (rescale.needed | earlier.ends_run(steps)) [[unlikely]] {
       rescale.apply(sums, earlier, steps);
       if (earlier.set_aside(steps, sums)) sums = {};
     }
@@ -59,7 +80,7 @@ struct OutputHalf {
 
   PAGEWARP_DEVICE void finish(const Params& params, const WorkItem& item, PerRow<RowTotal> totals,
                               const PerRow<RowTotal>& priors) {
-    earlier.finish({blocks.begin, blocks.end}, sums);
+    if constexpr (kHasRuns) earlier.finish(sums);
     if (item.prior_state != kNoState) {
       fold_prior_states<kFirstColumn>(
           params.problem, params.states, item, 0, [&](int r) { return priors.of[r]; }, sums,
@@ -72,7 +93,6 @@ struct OutputHalf {
 
 template <class Config>
 class Scorer {
-  using Output = OutputHalf<Config, 0>;
   static constexpr Shape kShape = Config::kShape;
   static constexpr bool kLatent = kShape.form == Form::latent;
 
@@ -89,16 +109,16 @@ class Scorer {
   PAGEWARP_DEVICE void run() {
     shared_.queue.for_each([&](const QueuedItem& item) {
       const Range blocks{uniform(item.blocks.begin), uniform(item.blocks.end)};
-      uniform(item.has_rows_for(params_.problem, 0)) ? attend(item, blocks)
-                                                     : stand_by(blocks.size());
+      if (!uniform(item.has_rows_for(params_.problem, 0))) return stand_by(blocks.size());
+      with_earlier_runs<Config>(blocks, [&](auto& earlier) { attend(item, blocks, earlier); });
     });
   }
 
  private:
-  PAGEWARP_DEVICE void attend(const WorkItem& item, Range blocks) {
+  template <class Earlier>
+  PAGEWARP_DEVICE void attend(const WorkItem& item, Range blocks, Earlier& earlier) {
     const Range unmasked{uniform(item.unmasked_blocks.begin), uniform(item.unmasked_blocks.end)};
-    typename Config::LongOutput earlier;
-    Output output{earlier, blocks};
+    OutputHalf<Config, 0, Earlier> output{earlier, blocks};
     softmax_.clear();
     queries_.wait();
     fence_tile_writes();
@@ -111,7 +131,7 @@ class Scorer {
       if (params_.logits.shape != LogitMap::Shape::none) shape_scores(scores, params_.logits);
       if (!unmasked.contains(block)) mask_block(scores, params_.problem, item, 0, block);
 
-      typename Output::Weights weights;
+      Weights<Config> weights;
       const Rescale rescale = softmax_.settle(softmax_.try_block(scores, weights), scores, weights);
       hand_over(rescale, weights);
       if constexpr (!kLatent) {
@@ -153,7 +173,7 @@ class Scorer {
     }
   }
 
-  PAGEWARP_DEVICE void hand_over(const Rescale& rescale, const typename Output::Weights& weights) {
+  PAGEWARP_DEVICE void hand_over(const Rescale& rescale, const Weights<Config>& weights) {
     auto& handover = shared_.handover;
     Barrier& full = handovers_.acquire().full;
     PAGEWARP_UNROLL
@@ -198,8 +218,6 @@ class Scorer {
 
 template <class Config>
 class Follower {
-  using Output = OutputHalf<Config, 1>;
-
  public:
   PAGEWARP_DEVICE Follower(const Params& params, SharedMemory<Config>& shared)
       : params_(params),
@@ -210,22 +228,21 @@ class Follower {
   PAGEWARP_DEVICE void run() {
     shared_.queue.for_each([&](const QueuedItem& item) {
       const Range blocks{uniform(item.blocks.begin), uniform(item.blocks.end)};
-      if (uniform(item.has_rows_for(params_.problem, 0))) return follow(item, blocks);
-#pragma unroll 1
-      for (int left = blocks.size(); left > 0; --left) values_.release(wait_for_right_half());
+      if (!uniform(item.has_rows_for(params_.problem, 0))) return stand_by(blocks.size());
+      with_earlier_runs<Config>(blocks, [&](auto& earlier) { follow(item, blocks, earlier); });
     });
   }
 
  private:
-  PAGEWARP_DEVICE void follow(const WorkItem& item, Range blocks) {
+  template <class Earlier>
+  PAGEWARP_DEVICE void follow(const WorkItem& item, Range blocks, Earlier& earlier) {
     const auto& handover = shared_.handover;
-    typename Config::LongOutput earlier;
-    Output output{earlier, blocks};
+    OutputHalf<Config, 1, Earlier> output{earlier, blocks};
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       const int right = wait_for_right_half();
       handovers_.wait();
-      typename Output::Weights weights;
+      Weights<Config> weights;
       PAGEWARP_UNROLL
       for (int i = 0; i < Config::kShape.block_keys / 16; ++i) {
         const uint4 four = handover.weights[i][threadIdx.x % kWarpgroupThreads];
@@ -242,6 +259,11 @@ class Follower {
     const PerRow<RowTotal> priors = own_rows(handover.priors);
     handovers_.release(0);
     output.finish(params_, item, totals, priors);
+  }
+
+  PAGEWARP_DEVICE void stand_by(int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; --blocks) values_.release(wait_for_right_half());
   }
 
   PAGEWARP_DEVICE int wait_for_right_half() {
