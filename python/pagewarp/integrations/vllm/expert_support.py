@@ -1,29 +1,27 @@
 """Which of vLLM's expert layers pagewarp takes."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import torch
 from vllm.model_executor.model_loader.utils import get_model_cls
 
-from pagewarp._core.moe import MAX_EXPERTS
 from pagewarp._core.packed_experts import Format
-
-
-class Storage(NamedTuple):
-    """A format, and the ends of the names of its parameters."""
-
-    format: Format
-    data: str = "weight"
-    scale: str = "weight_scale"
-
+from pagewarp.integrations._engine_experts import (
+    FP8_BLOCK,
+    INT4,
+    MXFP4,
+    PLAIN,
+    past_limits,
+    present,
+)
 
 # By the exact name of vLLM's method, since a subclass may store something else.
 STORAGE = {
-    "UnquantizedFusedMoEMethod": Storage("plain"),
-    "Fp8MoEMethod": Storage("fp8-block", scale="weight_scale_inv"),
-    "GptOssMxfp4MoEMethod": Storage("mxfp4"),
-    "CompressedTensorsWNA16MoEMethod": Storage("int4", data="weight_packed"),
+    "UnquantizedFusedMoEMethod": PLAIN,
+    "Fp8MoEMethod": FP8_BLOCK,
+    "GptOssMxfp4MoEMethod": MXFP4,
+    "Mxfp4MoEMethod": MXFP4,
+    "CompressedTensorsWNA16MoEMethod": INT4,
 }
 ACTIVATIONS: dict[str, Literal["swiglu", "swiglu_oai", "geglu"]] = {
     "silu": "swiglu",
@@ -32,23 +30,27 @@ ACTIVATIONS: dict[str, Literal["swiglu", "swiglu_oai", "geglu"]] = {
 }
 
 _LAYERS = "RoutedExperts", "GptOssRoutedExperts"
+# The other packages of `vllm.models` may read the experts' weights with kernels of their own.
+_MODEL_PACKAGES = "deepseek_v32", "deepseek_v4", "qwen3_5"
 # They hold the weights in the order of the kernels that saved them.
 _PROCESSED_LOADS = "ipc_cache", "modelexpress", "runai_streamer_sharded", "sharded_state"
 
 
 def obstacles(layer: Any, method: Any, config: Any) -> Iterator[str]:
     """Names all that keeps `layer` with vLLM's own kernels."""
-    storage = STORAGE.get(type(method).__name__)
-    if storage is None:
-        yield type(method).__name__
-        return
-    for found in _in_deployment(layer.moe_config, config), _in_layer(layer, method, storage.format):
-        yield from (name for name, is_there in found.items() if is_there)
+    moe, format = layer.moe_config, STORAGE[type(method).__name__].format
+    sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size_per_partition
+    yield from present(
+        _in_deployment(moe, config),
+        _in_layer(layer, method, format),
+        past_limits(format, moe.in_dtype, *sizes),
+    )
 
 
 def _in_deployment(moe: Any, config: Any) -> dict[str, bool]:
     parallel, load_format = moe.moe_parallel_config, config.load_config.load_format
     model = get_model_cls(config.model_config)
+    path = model.__module__.split(".")
     return {
         f"--moe-backend {moe.moe_backend}": moe.moe_backend != "auto",
         f"--load-format {load_format}": load_format in _PROCESSED_LOADS,
@@ -57,14 +59,15 @@ def _in_deployment(moe: Any, config: Any) -> dict[str, bool]:
         "data, context or sequence parallelism": (
             max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1
         ),
-        # Those may have kernels that read the experts' weights themselves.
-        f"{model.__name__}, from vllm.models": model.__module__.startswith("vllm.models."),
+        f"{model.__name__}, from vllm.models": (
+            path[:2] == ["vllm", "models"] and path[2] not in _MODEL_PACKAGES
+        ),
     }
 
 
 def _in_layer(layer: Any, method: Any, format: Format) -> dict[str, bool]:
     moe, activation = layer.moe_config, layer.activation.value
-    hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
+    inner = moe.intermediate_size_per_partition
     is_gpt_oss = type(layer).__name__ == "GptOssRoutedExperts" and format in ("plain", "mxfp4")
     cuts_blocks = format == "fp8-block" and inner % 128 != 0
     return {
@@ -75,9 +78,6 @@ def _in_layer(layer: Any, method: Any, format: Format) -> dict[str, bool]:
         ),
         "swiglu_alpha or swiglu_beta": (layer.swiglu_alpha, layer.swiglu_beta) != (None, None),
         "quantisation-aware activations": moe.qat_activation_key is not None,
-        f"{format} experts with {moe.in_dtype} tokens": (
-            format != "plain" and moe.in_dtype != torch.bfloat16
-        ),
         "FP8 without 128 x 128 block scales": (
             format == "fp8-block" and list(method.weight_block_size or ()) != [128, 128]
         ),
@@ -85,13 +85,8 @@ def _in_layer(layer: Any, method: Any, format: Format) -> dict[str, bool]:
             format == "int4"
             and (method.num_bits, method.symmetric, method.group_size) != (4, True, 32)
         ),
-        f"{moe.num_local_experts} experts on a rank": not 0 < moe.num_local_experts <= MAX_EXPERTS,
-        f"a hidden size of {hidden}": hidden % 32 != 0,
-        f"an inner size of {inner}": (
-            not _can_share_whole_blocks(moe)
-            if cuts_blocks
-            else format != "mxfp4" and inner % 16 != 0
-        ),
+        f"an FP8 inner size of {inner}": cuts_blocks and not _can_share_whole_blocks(moe),
+        f"an MXFP4 inner size of {inner}": format == "mxfp4" and inner % 32 != 0 and not is_gpt_oss,
     }
 
 

@@ -1,0 +1,100 @@
+"""What vLLM and SGLang have in common when their routed experts (MoE) run on `pagewarp.moe`.
+
+Both give each layer a *method*, which makes its parameters, prepares them and computes. Their
+loaders and models go by that method's class and attributes, so the method stays, and a class of
+pagewarp's is mixed in to prepare and compute.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagewarp._core.moe import MAX_EXPERTS
+from pagewarp._core.packed_experts import Format
+
+# How the names of the parameters start, for `gate_up` and for `down`.
+MATRICES = "w13", "w2"
+
+
+class Storage(NamedTuple):
+    """A format, and the ends of the names of its parameters."""
+
+    format: Format
+    data: str = "weight"
+    scale: str = "weight_scale"
+
+    def parameters(self, layer: Any, matrix: str) -> tuple[Any, Any]:
+        """The data, and the scale or None."""
+        data = getattr(layer, f"{matrix}_{self.data}")
+        return data, getattr(layer, f"{matrix}_{self.scale}", None)
+
+
+PLAIN = Storage("plain")
+FP8_BLOCK = Storage("fp8-block", scale="weight_scale_inv")
+MXFP4 = Storage("mxfp4")
+INT4 = Storage("int4", data="weight_packed")
+
+
+class Engine(NamedTuple):
+    """An engine's name and its two ways to log a line once, and what pagewarp mixes in."""
+
+    name: str
+    inform: Callable[[str], None]
+    warn: Callable[[str], None]
+    mixin: type
+
+    def adopt(self, method: Any, storage: Storage | None, obstacles: Iterable[str]) -> bool:
+        """Mixes into `method` if nothing is in the way, and logs who runs the experts.
+
+        `storage` is None for a method that pagewarp does not know. `obstacles` is then not read.
+        """
+        stay = f"The experts stay with {self.name}"
+        if os.environ.get("PAGEWARP_EXPERTS") == "0":
+            self.inform(f"{stay}, since PAGEWARP_EXPERTS is 0.")
+            return False
+        reasons = ", ".join(obstacles) if storage else type(method).__name__
+        if reasons or storage is None:
+            self.warn(f"{stay}: pagewarp does not take {reasons}.")
+            return False
+        method.__class__ = _mixed(self.mixin, method.__class__, storage)
+        self.inform(
+            f"pagewarp runs the {storage.format} experts, in place of {self.name}'s MoE back end."
+        )
+        return True
+
+
+@cache
+def _mixed(mixin: type, method: type, storage: Storage) -> type:
+    return type(method.__name__, (mixin, method), {"storage": storage})
+
+
+def present(*tables: dict[str, Any]) -> list[str]:
+    """The obstacles that are there, from tables of their names and whether they are."""
+    return [name for table in tables for name, is_there in table.items() if is_there]
+
+
+def shard_width(format: Format, inner: int) -> int:
+    """A rank's inner size, once it is padded to whole blocks or groups of scales."""
+    return inner + -inner % {"fp8-block": 128, "mxfp4": 32}.get(format, 1)
+
+
+def past_limits(
+    format: Format, dtype: torch.dtype, experts: int, hidden: int, inner: int
+) -> dict[str, bool]:
+    """The obstacles that `pagewarp.moe` itself has, for one rank's share of a layer."""
+    step = 32 if format == "int4" else 16
+    return {
+        f"{format} experts with {dtype} tokens": format != "plain" and dtype != torch.bfloat16,
+        f"{experts} experts on a rank": not 0 < experts <= MAX_EXPERTS,
+        f"a hidden size of {hidden}": hidden % 32 != 0,
+        f"an inner size of {inner}": shard_width(format, inner) % step != 0,
+    }
+
+
+def weigh_input(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves each token's one routing weight from its result to itself, as Llama 4 has it."""
+    return x * weights.to(x.dtype), torch.ones_like(weights)
