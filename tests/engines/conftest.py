@@ -26,7 +26,9 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
 )
 # The engines' Triton kernels run on CPU tensors. test_vllm_experts.py can also use a GPU.
-if os.environ.get("ENGINE_DEVICE") != "cuda":
+if os.environ.get("ENGINE_DEVICE") == "cuda":
+    os.environ.update(VLLM_USE_BREAKABLE_CUDAGRAPH="1")  # CUDA graphs without torch.compile.
+else:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", VLLM_TARGET_DEVICE="cpu")
 
 

@@ -33,16 +33,46 @@ CONFIGS = {
         topk_method="noaux_tc",
         scoring_func="sigmoid",
         q_lora_rank=32,
+        rope_parameters=dict(tiny_models.YARN),
     ),
     "gpt-oss": lambda: transformers.GptOssConfig(
         **SIZES | {"intermediate_size": INNER + 32, "max_position_embeddings": 131072},
         num_local_experts=EXPERTS,
     ),
 }
+_ROUTED = SIZES | {"intermediate_size": INNER, "moe_intermediate_size": INNER}
+PARTIAL_CONFIGS = {
+    "deepseek_v32": (
+        "DeepseekV32ForCausalLM",
+        lambda: transformers.DeepseekV32Config(
+            **_ROUTED, n_routed_experts=EXPERTS, first_k_dense_replace=0, n_group=1, topk_group=1
+        ),
+    ),
+    "deepseek_v4": (
+        "DeepseekV4ForCausalLM",
+        lambda: transformers.DeepseekV4Config(
+            **_ROUTED, n_routed_experts=EXPERTS, swiglu_limit=10.0
+        ),
+    ),
+    "qwen3_5": (
+        "Qwen3_5MoeForCausalLM",
+        lambda: transformers.Qwen3_5MoeTextConfig(
+            **_ROUTED, num_experts=EXPERTS, layer_types=["full_attention"]
+        ),
+    ),
+}
+CHECKPOINTS = [
+    ("qwen3", "plain"),
+    ("qwen3", "fp8-block"),
+    ("deepseek", "fp8-block"),
+    ("deepseek", "int4"),
+    ("gpt-oss", "mxfp4"),
+]
 PREFIX = "model.layers.0.mlp.experts"
 SUFFIXES = {
     "plain": ("weight",),
     "fp8-block": ("weight", "weight_scale_inv"),
+    "mxfp4": ("weight", "scale"),
     "int4": ("weight_packed", "weight_scale"),
 }
 
@@ -53,7 +83,8 @@ class Checkpoint:
     layer: object  # The experts, as a `support.experts.Layer`.
 
 
-def write(name, format, folder):
+def write(name, format, folder, seed=0):
+    """`seed` changes the experts alone."""
     torch.manual_seed(0)
     config = CONFIGS[name]()
     model = transformers.AutoModelForCausalLM.from_config(
@@ -65,14 +96,16 @@ def write(name, format, folder):
     others = {key.rpartition(".")[0] for key, value in tensors.items() if value.dim() == 2}
 
     experts = model.double().eval().requires_grad_(False).get_submodule(PREFIX)
-    sizes = {"experts": EXPERTS, "hidden": HIDDEN}
+    sizes = {"experts": EXPERTS, "hidden": HIDDEN, "seed": seed}
     if name == "gpt-oss":
         options = {"activation": "swiglu_oai", "interleaved": True, "bias": torch.bfloat16}
         layer = random_layer("cpu", format, **sizes, **options, inner=INNER + 32, gain=4)
         tensors |= stacked(layer, experts)
     else:
         layer = random_layer("cpu", format, **sizes, inner=INNER)
-        tensors |= one_by_one(layer, experts)
+        experts.gate_up_proj.copy_(layer.gate_up.values())
+        experts.down_proj.copy_(layer.down.values())
+        tensors |= one_by_one(layer)
     save_file(tensors, folder / "model.safetensors")
 
     if format != "plain":
@@ -80,6 +113,33 @@ def write(name, format, folder):
         saved["quantization_config"] = quantization_config(format, sorted(others))
         (folder / "config.json").write_text(json.dumps(saved))
     return Checkpoint(model, layer)
+
+
+def write_experts_alone(name, format, folder):
+    """A model's configuration and its experts. Returns its architecture and those experts."""
+    architecture, configure = PARTIAL_CONFIGS[name]
+    layer = random_layer("cpu", format, experts=EXPERTS, hidden=HIDDEN, inner=INNER, gain=8)
+    if name == "deepseek_v4":
+        layer.limit = 10
+        tensors = {
+            key: value.view(torch.float8_e8m0fnu if key.endswith("scale") else torch.int8)
+            for key, value in one_by_one(layer, "layers.0.ffn.experts", ("w1", "w3", "w2")).items()
+        }
+    else:
+        tensors = one_by_one(layer)
+    save_file(tensors, folder / "model.safetensors")
+
+    config = configure()
+    config.architectures = [architecture]
+    with torch.device("meta"):
+        modules = transformers.AutoModelForCausalLM.from_config(config).named_modules()
+    others = [key for key, module in modules if isinstance(module, torch.nn.Linear)]
+    if name == "deepseek_v4":
+        shared = "w1", "w3", "down_proj"
+        others = [f"model.layers.0.ffn.shared_experts.{matrix}" for matrix in shared]
+    config.quantization_config = quantization_config("fp8-block", others)
+    config.save_pretrained(folder)
+    return architecture, layer
 
 
 def stacked(layer, module):
@@ -100,16 +160,14 @@ def stacked(layer, module):
     return tensors
 
 
-def one_by_one(layer, module):
-    """Three matrices for each expert. `module` gets their values."""
-    module.gate_up_proj.copy_(layer.gate_up.values())
-    module.down_proj.copy_(layer.down.values())
+def one_by_one(layer, prefix=PREFIX, names=("gate_proj", "up_proj", "down_proj")):
+    """Three matrices for each expert."""
     tensors = {}
     for n, suffix in enumerate(SUFFIXES[layer.down.format]):
         gate_up, down = ((each.data, each.scale)[n] for each in (layer.gate_up, layer.down))
-        for name, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+        for name, stack in zip(names, (*gate_up.chunk(2, 1), down), strict=True):
             for expert, matrix in enumerate(stack):
-                tensors[f"{PREFIX}.{expert}.{name}_proj.{suffix}"] = matrix.clone()
+                tensors[f"{prefix}.{expert}.{name}.{suffix}"] = matrix.clone()
     return tensors
 
 
@@ -136,3 +194,12 @@ def quantization_config(format, others):
 def on(device, layer):
     tensors = {k: v for k, v in vars(layer).items() if isinstance(v, torch.Tensor | Stored)}
     return replace(layer, **{name: value.to(device) for name, value in tensors.items()})
+
+
+def check_logprobs(model, prompt, tokens, got):
+    """`got` is what an engine gave each token of the prompt but the first, and then `tokens`."""
+    text = prompt + tokens
+    expected = tiny_models.logprobs_after(model, text[:-1])[range(len(text) - 1), text[1:]]
+    # Medians, since rounding may send a token to another expert.
+    for errors in (torch.tensor(got) - expected).abs().tensor_split([len(prompt) - 1]):
+        assert errors.median() < 0.1 * expected[: len(prompt) - 1].std()

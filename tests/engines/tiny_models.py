@@ -16,6 +16,14 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+YARN = {  # On a CPU, SGLang has no other rotary embedding for DeepSeek.
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, head_dim=32),
     "gemma2": lambda: transformers.Gemma2Config(
@@ -30,14 +38,7 @@ CONFIGS = {
     "deepseek": lambda: transformers.DeepseekV3Config(
         **SIZES | {"num_key_value_heads": 4},
         first_k_dense_replace=2,
-        rope_parameters={
-            "rope_type": "yarn",
-            "rope_theta": 10000.0,
-            "factor": 4.0,
-            "original_max_position_embeddings": 128,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-        },
+        rope_parameters=dict(YARN),
         moe_layer_freq=1,
         q_lora_rank=32,
         kv_lora_rank=512,

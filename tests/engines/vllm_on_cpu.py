@@ -56,6 +56,7 @@ def skip_expert_kernels(patch):
         "fused_moe.unquantized_fused_moe_method.select_unquantized_moe_backend",
         "quantization.fp8.select_fp8_moe_backend",
         "quantization.mxfp4.select_mxfp4_moe_backend",
+        "quantization.mxfp4.select_deepseek_v4_mxfp4_moe_backend",
         "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16"
         ".select_wna16_moe_backend",
     ):
