@@ -14,6 +14,7 @@ from unittest.mock import Mock, patch
 
 import torch
 from sglang.kernels.ops.speculative import cache_locs, spec_tree
+from sglang.srt.layers import quantization
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
@@ -39,6 +40,7 @@ def forked(function, *arguments):
 
 def _avoid_native_kernels():
     rotary._is_cpu = True  # Or it looks for vLLM's kernel, although it runs the PyTorch form.
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Only with a device.
     torch.cuda.synchronize = Mock()  # A draft model calls it when it takes the target's head.
     # That platform has Triton kernels for speculation.
     cache_locs._is_xpu = spec_tree._is_xpu = True
@@ -64,8 +66,11 @@ def start(folder, flags=""):
 
 
 @torch.no_grad()
-def generate(scheduler, prompts, tokens, logprobs=True):
-    """Returns the finished requests, and the modes of the batches."""
+def generate(scheduler, prompts, tokens, logprobs=True, since=-1):
+    """Returns the finished requests, and the modes of the batches.
+
+    `since` is the place in each prompt from which it too gets log-probabilities.
+    """
     for index, prompt in enumerate(prompts):
         sampling = SamplingParams(temperature=0, max_new_tokens=tokens, ignore_eos=True)
         sampling.normalize(None)
@@ -74,7 +79,7 @@ def generate(scheduler, prompts, tokens, logprobs=True):
             input_ids=array("q", prompt),
             sampling_params=sampling,
             return_logprob=logprobs,
-            logprob_start_len=-1,
+            logprob_start_len=since,
             top_logprobs_num=0,
             stream=False,
             **dict.fromkeys(
