@@ -17,7 +17,7 @@ from support.expert_gradients import (
     incoming,
     leaves_of,
 )
-from support.experts import random_layer
+from support.experts import Stored, random_layer
 from support.memory import int32, same_bits
 
 
@@ -146,9 +146,26 @@ def test_a_refusal_names_the_argument_in_training_too(device):
         gradients(replace(layer, ids=layer.ids[:5]))
 
 
-def test_a_second_derivative_is_refused(device):
-    layer = random_layer(device)
-    x = layer.x.requires_grad_()
-    (first,) = torch.autograd.grad(layer.run().sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="moe has no double backward"):
-        first.sum().backward()
+@pytest.mark.parametrize("names", [NAMES, ("x", "down")], ids=str)
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "geglu"])
+def test_a_second_derivative(device, activation, names):
+    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.float16, 1e-2)
+    layer = random_layer(device, dtype=dtype, bias=dtype, activation=activation)
+    layer.expert_map = int32([2, -1, 0, 1, 3], device)
+    layer.ids[0, 0], layer.ids[1, 1], layer.weights[0, 0] = -1, 9, torch.nan
+
+    def second(run, leaves):
+        # The loss is not linear, so the incoming gradient depends on the leaves too.
+        loss = run(leaves).float().square().sum() / 16
+        first = torch.autograd.grad(loss, [*leaves.values()], create_graph=True)
+        return by_autograd(sum(x.float().square().sum() for x in first), leaves, None)
+
+    def in_float64(leaves):
+        matrices = {n: Stored("plain", leaves[n]) for n in ("gate_up", "down") if n in leaves}
+        return replace(layer, **leaves | matrices).in_pytorch(torch.float64)
+
+    leaves = leaves_of(layer, names)
+    got = second(lambda own: layer.run(**own), leaves)
+    want = second(in_float64, {n: x.detach().double().requires_grad_() for n, x in leaves.items()})
+    for name in names:
+        assert (got[name] - want[name]).norm() < tolerance * want[name].norm(), name
