@@ -13,13 +13,19 @@ target_sources(pagewarp_core PRIVATE
   problem/product_arguments.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
+    sm90/backward.cpp
     sm90/combine.cu
-    sm90/four_bits.cu
-    sm90/fp8_block.cu
+    sm90/dispatched.cu
     sm90/moe.cpp
     sm90/pack.cu
-    sm90/plain.cu
-    sm90/routing.cu)
+    sm90/packed_product.cpp
+    sm90/reductions.cu
+    sm90/routing.cu
+    sm90/streaming/kernel.cu
+    sm90/tiled/four_bits.cu
+    sm90/tiled/fp8_block.cu
+    sm90/tiled/gradients.cu
+    sm90/tiled/plain.cu)
 endif()
 
 set_property(

@@ -355,10 +355,31 @@ PAGEWARP_DEVICE float tanh(float x) {
   return y;
 }
 
+/// The lesser of two, or NaN if either is.
+PAGEWARP_DEVICE float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+/// `x`, brought within a positive `limit` on both sides. NaN stays.
+PAGEWARP_DEVICE float limit_magnitude(float x, float limit) {
+  float result;
+  asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(limit));
+  return result;
+}
+
 /// `__byte_perm` on one word, where a selector's bit 3 asks for that byte's sign in every bit.
 PAGEWARP_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  return result;
+}
+
+/// `word & mask | bits` as one instruction, where the compiler would spend one on each constant.
+PAGEWARP_DEVICE uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
   return result;
 }
 
@@ -414,6 +435,19 @@ PAGEWARP_DEVICE void mma_8x8x16(float2& sums, uint2 a, uint2 b) {
       "{%0, %1, %2, %3};"
       : "+f"(sums.x), "+f"(sums.y), "+f"(unused_rows.x), "+f"(unused_rows.y)
       : "r"(a.x), "r"(a.y), "r"(b.x), "r"(b.y), "r"(0),
+        "C"(std::is_same_v<T, __half> ? kHalf : kBfloat16));
+}
+
+/// Adds a warp's product of 16 x 16 by 16 x 8 to `sums`. The four registers of `a` and the sums are
+/// laid out as a warp's part of a wgmma's, and quad q holds column q of `b`.
+template <class T>
+PAGEWARP_DEVICE void mma_16x8x16(float (&sums)[4], const uint32_t* a, const uint32_t* b) {
+  static constexpr char kBfloat16[] = "bf16.bf16";
+  static constexpr char kHalf[] = "f16.f16";
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]),
         "C"(std::is_same_v<T, __half> ? kHalf : kBfloat16));
 }
 

@@ -41,9 +41,10 @@ inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
 /// Copies go by size alone. Only a reduction needs to know that its elements are floats.
 template <class T>
 constexpr CUtensorMapDataType tensor_map_type() {
-  static_assert(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4);
+  static_assert(sizeof(T) == 1 || sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8);
   if (sizeof(T) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (sizeof(T) == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  if (sizeof(T) == 8) return CU_TENSOR_MAP_DATA_TYPE_UINT64;
   return std::is_same_v<T, float> ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32;
 }

@@ -44,8 +44,8 @@ template <class Format>
 void widen_packed_row(float* target, const uint32_t* chunks, int row, int depth) {
   using namespace experts;
   constexpr int kRuns = kChunkDepth / kGroupDepth;
-  constexpr int kColumns = 8;  // That a quad has in the same nibble of each half of its words.
-  static_assert(column_of_nibble(3, 6) == 2 * kColumns + 7);
+  constexpr int kColumns = 8;  // That a quad has as the same pair.
+  static_assert(column_of(3, 2, 1) == 2 * kColumns + 7);
   for (int run = 0; run < depth / kGroupDepth; ++run) {
     const uint32_t* chunk = chunks + ptrdiff_t{run / kRuns} * chunk_words(Format::kFormat);
     const float scale = Format::scale(chunk + kCodeWords, row * kRuns + run % kRuns);
@@ -54,10 +54,11 @@ void widen_packed_row(float* target, const uint32_t* chunks, int row, int depth)
     for (int i = 0; i < kColumns; ++i) {
       halves[i] = chunk[(4 * row + i / 2) * kRuns + run % kRuns] >> i % 2 * 16;
     }
-    for (int nibble = 0; nibble < 4; ++nibble, target += kColumns) {
+#pragma GCC unroll 4
+    for (int pair = 0; pair < 4; ++pair, target += kColumns) {
 #pragma omp simd
       for (int i = 0; i < kColumns; ++i) {
-        target[i] = Format::value(halves[i] >> 4 * nibble & 0xF) * scale;
+        target[i] = Format::value(read_code(Format::kFormat, pair, halves[i])) * scale;
       }
     }
   }

@@ -7,8 +7,8 @@
 //   words 0 to 63    lane 4 * row + q has words 2 * lane (columns 0 to 31) and 2 * lane + 1
 //   then             for each row, the scales of those two runs of 32: bytes, or bfloat16
 //
-// In a word, the lane's pair i of columns is nibbles i and i + 4. One mask then gives both halves
-// of a register. Columns past K have codes and scales of 0.
+// Each half of a word has one column of each of the lane's four pairs, so one mask gives both
+// halves of a register. Columns past K have codes and scales of 0.
 #pragma once
 
 #include <cstdint>
@@ -35,9 +35,28 @@ PAGEWARP_HOST_DEVICE constexpr int chunk_words(WeightFormat format) {
   return kCodeWords + kChunkRows * (kChunkDepth / kGroupDepth) * scale_bytes(format) / 4;
 }
 
-/// The column, within its run of 32, that lane `q` of a quad has in a nibble.
-PAGEWARP_HOST_DEVICE constexpr int column_of_nibble(int q, int nibble) {
-  return nibble % 4 * 8 + 2 * q + nibble / 4;
+/// The column, within its run of 32, that lane `q` of a quad has as a half of a pair.
+PAGEWARP_HOST_DEVICE constexpr int column_of(int q, int pair, int half) {
+  return pair * 8 + 2 * q + half;
+}
+
+/// Where half a word has a pair's code. INT4's are nibbles. MXFP4's lie so that a shift makes
+/// bfloat16 of three of them, and the fourth fills the gaps. With s the sign and m the mantissa:
+///
+///   bit    15 14 13 12 11 10  9  8  7  6  5  4  3  2  1  0
+///   pair    0  3  3  1  3  3  2  0  0  0  1  1  1  2  2  2
+///           s e0  m  s  s e1  s e1 e0  m e1 e0  m e1 e0  m
+PAGEWARP_HOST_DEVICE constexpr uint32_t place_code(WeightFormat format, int pair, uint32_t code) {
+  if (format == WeightFormat::int4) return code << 4 * pair;
+  return pair < 3 ? ((code & 8) << 6 | (code & 7)) << (6 - 3 * pair)
+                  : (code & 3) << 13 | code >> 2 << 10;
+}
+
+/// The inverse, from the low half of `bits`.
+PAGEWARP_HOST_DEVICE constexpr uint32_t read_code(WeightFormat format, int pair, uint32_t bits) {
+  if (format == WeightFormat::int4) return bits >> 4 * pair & 0xF;
+  return pair < 3 ? (bits >> (12 - 3 * pair) & 8) | (bits >> (6 - 3 * pair) & 7)
+                  : (bits >> 8 & 0xC) | (bits >> 13 & 3);
 }
 
 /// A call of `pack_experts` that has passed the host's checks. Strides count bytes, and each row of
@@ -71,10 +90,11 @@ struct Packing {
     if (word < kCodeWords) {
       const uint8_t* row =
           codes + expert * code_expert_stride + source_row(first_row + word / 8) * code_row_stride;
-      for (int nibble = 0; nibble < 8; ++nibble) {
+      for (int i = 0; i < 8; ++i) {
         const int column =
-            first_column + word % 2 * kGroupDepth + column_of_nibble(word / 2 % 4, nibble);
-        if (column < depth) bits |= (row[column / 2] >> column % 2 * 4 & 0xFU) << 4 * nibble;
+            first_column + word % 2 * kGroupDepth + column_of(word / 2 % 4, i / 2, i % 2);
+        const uint32_t code = column < depth ? row[column / 2] >> column % 2 * 4 & 0xFU : 0;
+        bits |= place_code(format, i / 2, code) << i % 2 * 16;
       }
     } else {
       const int size = scale_bytes(format);

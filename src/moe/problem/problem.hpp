@@ -37,7 +37,7 @@ struct Matrices {
   char* data = nullptr;
   int64_t expert_stride = 0;  ///< In bytes.
   int64_t row_stride = 0;     ///< In bytes. In a 4-bit format, from one row of chunks to the next.
-  int half_rows = 0;          ///< A multiple of 16.
+  int half_rows = 0;          ///< A multiple of 16, or of 8 in the backward pass's transposes.
   int depth = 0;              ///< A multiple of 16, and of 32 in a 4-bit format.
   /// Of the bias, and of plain weights. Packing has undone it for 4-bit ones, and FP8 has none.
   bool interleaved = false;

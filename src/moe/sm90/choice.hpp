@@ -15,18 +15,23 @@ enum class Regime {
   tiled,
 };
 
-inline constexpr int kStreamingTokens = 16;  ///< In a tile.
+inline constexpr int kStreamingTokens = 16;        ///< In a tile, at most.
+inline constexpr int kMostStreamingRoutes = 4096;  ///< Each CTA sorts them in its shared memory.
+
+inline Regime regime_for(int routes, int experts) {
+  // At half a tile on average, few experts need a second one and read their weights again.
+  const bool few = routes <= int64_t{experts} * (kStreamingTokens / 2);
+  return few && routes <= kMostStreamingRoutes ? Regime::streaming : Regime::tiled;
+}
 
 inline Regime regime_for(const Problem& problem) {
   // Only FP8 gives other bits in the two: its tiled products take FP8 tokens.
   if (problem.batch_invariant && problem.format == WeightFormat::fp8_block) return Regime::tiled;
-  // At half a tile on average, few experts need a second one and read their weights again.
-  const bool few = problem.routes() <= int64_t{problem.choices.known} * (kStreamingTokens / 2);
-  return few ? Regime::streaming : Regime::tiled;
+  return regime_for(problem.routes(), problem.choices.known);
 }
 
-inline bool quantises_tokens(const Problem& problem) {
-  return problem.format == WeightFormat::fp8_block && regime_for(problem) == Regime::tiled;
+inline bool quantises_tokens(WeightFormat format, Regime regime) {
+  return format == WeightFormat::fp8_block && regime == Regime::tiled;
 }
 
 }  // namespace pagewarp::experts

@@ -1,10 +1,9 @@
-// The last launch: a thread adds up eight features of one token's results. The sum is in float32
-// and in the order of the token's choices, so it has the same bits on every run.
+// The combine: a thread adds up eight features of one token's results, or of its routes' gradients.
+// The sum is in float32 and in the order of the token's choices, so its bits never vary.
 #include <cstdint>
 
 #include "moe/sm90/elements.cuh"
 #include "moe/sm90/launch.hpp"
-#include "runtime/cuda.hpp"
 #include "runtime/sm90/cta.cuh"
 
 namespace pagewarp::experts {
@@ -13,60 +12,68 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBatch = 8;  ///< Choices whose loads wait for memory together.
 
-PAGEWARP_HOST_DEVICE int ctas_per_token(const Problem& problem) {
-  return ceil_div(problem.hidden(), kThreads * kVectorFeatures);
-}
+struct Params {
+  Problem problem;
+  Rows results;
+  const int* place_of;
+  bool has_margin;
 
+  PAGEWARP_HOST_DEVICE int ctas_per_token() const {
+    return ceil_div(problem.hidden(), kThreads * kVectorFeatures);
+  }
+
+  /// Of the results, or -1.
+  PAGEWARP_DEVICE int row_of(int route) const {
+    if (place_of != nullptr) return place_of[route];
+    return problem.choices.expert_of(route) >= 0 ? route : -1;
+  }
+};
+
+/// Each lane reads one choice, and passes it on to the others. The product before this launch had
+/// waited for the routing when it let this one start, so only the results need waiting for.
 template <class T>
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Call call) {
-  gpu::allow_next_grid_unless(call.has_margin);
-  ptx::wait_for_earlier_grids();
-  const Problem& problem = call.problem;
-  const int token = blockIdx.x / ctas_per_token(problem);
-  const int vector = blockIdx.x % ctas_per_token(problem) * kThreads + threadIdx.x;
-  if (vector * kVectorFeatures >= problem.hidden()) return;
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Params params) {
+  gpu::allow_next_grid_unless(params.has_margin);
+  ptx::fence_acquire_gpu();
+  const Problem& problem = params.problem;
+  const int token = blockIdx.x / params.ctas_per_token();
+  const int vector = blockIdx.x % params.ctas_per_token() * kThreads + threadIdx.x;
+  const bool is_live = vector * kVectorFeatures < problem.hidden();
 
-  float2 sums[4]{};
+  Vector sums;
   for (int first = 0; first < problem.top_k; first += kBatch) {
-    int places[kBatch];
-    float weights[kBatch];
-    PAGEWARP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int choice = lesser(first + i, problem.top_k - 1);
-      places[i] = call.scratch.place_of[token * problem.top_k + choice];
-      weights[i] = read<T>(problem.weights, token, choice);
+    const int choice = first + lane_index() % kBatch;
+    int own_row = -1;
+    float own_weight = 1;
+    if (choice < problem.top_k) {
+      if (problem.weights.data != nullptr) own_weight = read<T>(problem.weights, token, choice);
+      own_row = params.row_of(token * problem.top_k + choice);
     }
+    if (own_row < 0) own_weight = 0;  // It may be NaN.
+    ptx::wait_for_earlier_grids();
+
     uint4 results[kBatch];
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const bool counts = first + i < problem.top_k && places[i] >= 0;
-      const auto* row = reinterpret_cast<const uint4*>(call.scratch.results[places[i]]);
-      results[i] = counts ? __ldcs(row + vector) : uint4{};
-      if (!counts) weights[i] = 0;  // It may be NaN.
+      const int row = __shfl_sync(kWholeWarp, own_row, i);
+      results[i] = is_live && row >= 0 ? __ldcs(vectors_of(params.results, row) + vector) : uint4{};
     }
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      float2 pairs[4];
-      unpack<T>(results[i], pairs);
-      PAGEWARP_UNROLL
-      for (int p = 0; p < 4; ++p) {
-        sums[p] = {fmaf(weights[i], pairs[p].x, sums[p].x),
-                   fmaf(weights[i], pairs[p].y, sums[p].y)};
-      }
+      sums.add(__shfl_sync(kWholeWarp, own_weight, i), Vector::unpack<T>(results[i]));
     }
   }
-  const auto rounded = [&](int p) { return ptx::pack<T>(sums[p].x, sums[p].y); };
-  reinterpret_cast<uint4*>(problem.out[token])[vector] = {rounded(0), rounded(1), rounded(2),
-                                                          rounded(3)};
+  ptx::store_if(is_live, vectors_of(problem.out, token) + vector, sums.pack<T>());
 }
 
 }  // namespace
 
-void launch_combine(const Call& call) {
-  const Problem& problem = call.problem;
+void launch_combine(const Problem& problem, const Rows& results, const int* place_of,
+                    const Site& site) {
+  const Params params{problem, results, place_of, site.has_margin};
   gpu::launch_dependent(
       problem.dtype == DType::bfloat16 ? combine_kernel<__nv_bfloat16> : combine_kernel<__half>,
-      {.ctas = problem.tokens * ctas_per_token(problem), .threads = kThreads}, call.stream, call);
+      {.ctas = problem.tokens * params.ctas_per_token(), .threads = kThreads}, site.stream, params);
 }
 
 }  // namespace pagewarp::experts

@@ -1,19 +1,17 @@
 // What the expert layer's kernels do alike with single numbers and with vectors of eight features.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include <cstdint>
 
-#include "moe/sm90/scratch.hpp"
+#include "moe/problem/problem.hpp"
 #include "pagewarp/device/ptx.cuh"
-#include "pagewarp/device/warp.cuh"
 
 namespace pagewarp::experts {
 
+inline constexpr int kHalves = 2;  ///< Of a product's weights: see `Matrices`.
+
 /// 16-bit features in the 16 bytes that a thread moves at once.
 inline constexpr int kVectorFeatures = 8;
-inline constexpr int kScaleLanes = kScaleBlock / kVectorFeatures;
 
 template <class T>
 PAGEWARP_DEVICE float read(const Floats& floats, int row, int column) {
@@ -22,40 +20,41 @@ PAGEWARP_DEVICE float read(const Floats& floats, int row, int column) {
                            : static_cast<float>(static_cast<const T*>(floats.data)[index]);
 }
 
+/// 0 if there is none, and past the features.
 template <class T>
-PAGEWARP_DEVICE void unpack(uint4 vector, float2 (&pairs)[4]) {
-  pairs[0] = ptx::unpack<T>(vector.x);
-  pairs[1] = ptx::unpack<T>(vector.y);
-  pairs[2] = ptx::unpack<T>(vector.z);
-  pairs[3] = ptx::unpack<T>(vector.w);
+PAGEWARP_DEVICE float read_bias(const Matrices& weights, int expert, int half, int feature) {
+  const bool has_one = weights.bias.data != nullptr && feature < weights.half_rows;
+  return has_one ? read<T>(weights.bias, expert, weights.row(half, feature)) : 0;
 }
 
-/// Rounds bfloat16 features to e4m3, with the largest of each block at the top of that range. The
-/// whole warp makes the call, and `kScaleLanes` neighbours have a block, with zeros past its end.
-PAGEWARP_DEVICE void quantise(uint4 vector, const Activations& target, int64_t row, int feature,
-                              bool is_live) {
-  constexpr float kLargestFp8 = 448;
-  float2 pairs[4];
-  unpack<__nv_bfloat16>(vector, pairs);
-  float largest = 0x1p-100F;  // So that a block of zeros has a scale too.
-  PAGEWARP_UNROLL
-  for (const float2& pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-  PAGEWARP_UNROLL
-  for (int distance = 1; distance < kScaleLanes; distance *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+/// Eight features in float32.
+struct Vector {
+  float values[kVectorFeatures]{};
+
+  template <class T>
+  PAGEWARP_DEVICE static Vector unpack(uint4 bits) {
+    const float2 a = ptx::unpack<T>(bits.x);
+    const float2 b = ptx::unpack<T>(bits.y);
+    const float2 c = ptx::unpack<T>(bits.z);
+    const float2 d = ptx::unpack<T>(bits.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
   }
 
-  const float scale = largest * (1 / kLargestFp8);
-  const float factor = ptx::reciprocal(scale);
-  const auto four = [&](float2 low, float2 high) {
-    return __nv_fp8x4_e4m3(float4{low.x * factor, low.y * factor, high.x * factor, high.y * factor})
-        .__x;
-  };
-  ptx::store_if(
-      is_live, reinterpret_cast<float2*>(target[row] + feature),
-      {__uint_as_float(four(pairs[0], pairs[1])), __uint_as_float(four(pairs[2], pairs[3]))});
-  ptx::store_if(is_live && feature % kScaleBlock == 0,
-                target.scales + row * target.row_scales + feature / kScaleBlock, scale);
+  template <class T>
+  PAGEWARP_DEVICE uint4 pack() const {
+    const auto pair = [&](int first) { return ptx::pack<T>(values[first], values[first + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  PAGEWARP_DEVICE void add(float factor, const Vector& other) {
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kVectorFeatures; ++i) values[i] = fmaf(factor, other.values[i], values[i]);
+  }
+};
+
+/// A row as vectors.
+PAGEWARP_DEVICE uint4* vectors_of(const Rows& rows, int64_t row) {
+  return reinterpret_cast<uint4*>(rows[row]);
 }
 
 }  // namespace pagewarp::experts

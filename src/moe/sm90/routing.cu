@@ -1,133 +1,182 @@
-// The first launch. One cluster sorts the routes by expert, and any further CTAs quantise the
-// tokens.
+// The tiled regime's sort of the routes by expert. Further CTAs beside it quantise the tokens.
 //
-// It is a counting sort. Counters in global memory would have to start at 0, which takes a launch
-// before this one. So each CTA counts in shared memory, and reads the others' counts across the
-// cluster. The order within an expert varies from run to run, but no result depends on it.
+// It is a counting sort, and a stable one, since the weights' gradients are sums in this order. So
+// each CTA takes a run of the routes, and each warp a run of those, with counters of its own in
+// shared memory. If there are several CTAs, a launch before gives each the others' totals.
 #include <algorithm>
 
-#include "moe/sm90/elements.cuh"
+#include "moe/sm90/claim.cuh"
 #include "moe/sm90/launch.hpp"
-#include "runtime/cuda.hpp"
+#include "moe/sm90/quantise.cuh"
 #include "runtime/sm90/collectives.cuh"
 #include "runtime/sm90/cta.cuh"
 
 namespace pagewarp::experts {
 namespace {
 
-constexpr int kThreads = kMaxExperts;  ///< So that each expert has one.
-constexpr int kMaxSorters = 8;         ///< The largest portable cluster.
-constexpr int kBatch = 4;              ///< Loads that wait for memory together.
+constexpr int kWarps = gpu::kMaxSummingWarps;
+constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kBatch = 4;  ///< Loads that wait for memory together.
 
-/// Calls `visit(route, expert)` for each of the thread's routes.
+struct Params {
+  Problem problem;
+  Routing routing;
+  Activations quantised;
+  int sorters;
+  bool has_margin;
+};
+
+/// Each warp's count of each expert follows it.
+struct SharedMemory {
+  gpu::CtaSums<int> scan;
+
+  PAGEWARP_DEVICE int* counts(int warp, int experts) {
+    return reinterpret_cast<int*>(this + 1) + warp * experts;
+  }
+};
+
+struct Route {
+  int index;
+  int expert;    ///< -1 for none.
+  float weight;  ///< Only if it is asked for.
+};
+
+PAGEWARP_DEVICE float weight_of(const Problem& problem, int route) {
+  const int token = route / problem.top_k;
+  const int choice = route - token * problem.top_k;
+  return problem.dtype == DType::bfloat16 ? read<__nv_bfloat16>(problem.weights, token, choice)
+                                          : read<__half>(problem.weights, token, choice);
+}
+
+/// Calls `visit(route)` for the warp's routes in order, 32 at a time, and a few past the last.
 template <class Visit>
-PAGEWARP_DEVICE void for_own_routes(const Problem& problem, int sorters, Visit visit) {
-  const int stride = sorters * blockDim.x;
+PAGEWARP_DEVICE void for_own_routes(const Params& params, bool with_weights, Visit visit) {
+  const Problem& problem = params.problem;
+  const int length = ceil_div(problem.routes(), params.sorters * kThreads) * kWarpThreads;
+  const int begin = (blockIdx.x * kWarps + warp_index()) * length;
+  const int end = lesser(begin + length, problem.routes());
 #pragma unroll 1
-  for (int first = blockIdx.x * blockDim.x + threadIdx.x; first < problem.routes();
-       first += kBatch * stride) {
+  for (int first = begin; first < end; first += kBatch * kWarpThreads) {
+    const auto index = [&](int i) { return first + i * kWarpThreads + lane_index(); };
     int64_t ids[kBatch];
+    float weights[kBatch];
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      ids[i] = problem.choices.id_of(lesser(first + i * stride, problem.routes() - 1));
+      ids[i] = index(i) < end ? problem.choices.id_of(index(i)) : -1;
+      weights[i] = index(i) < end && with_weights ? weight_of(problem, index(i)) : 0;
     }
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const int route = first + i * stride;
-      if (route < problem.routes()) visit(route, problem.choices.expert_for(ids[i]));
+      if (first + i * kWarpThreads >= end) break;
+      visit(Route{index(i), problem.choices.expert_for(ids[i]), weights[i]});
     }
   }
 }
 
-PAGEWARP_DEVICE void sort_routes(const Call& call, int sorters) {
+PAGEWARP_DEVICE void count_routes(const Params& params, int* counts) {
+  for_own_routes(params, false, [&](const Route& route) {
+    if (route.expert >= 0) atomicAdd(&counts[route.expert], 1);
+  });
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Params params) {
   __shared__ int counts[kMaxExperts];
-  __shared__ int next_places[kMaxExperts];
-  __shared__ int warp_totals[kThreads / kWarpThreads];
-  const Problem& problem = call.problem;
-  const Scratch& scratch = call.scratch;
-  const int own_expert = threadIdx.x;
-  const auto sync_sorters = [&] { sorters > 1 ? sync_cluster() : __syncthreads(); };
-
-  counts[own_expert] = 0;
+  const int experts = params.problem.choices.experts;
+  gpu::allow_next_grid_unless(params.has_margin);
+  for (int expert = threadIdx.x; expert < experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
   ptx::wait_for_earlier_grids();
-  for_own_routes(problem, sorters, [&](int /*route*/, int expert) {
-    if (expert >= 0) atomicAdd(&counts[expert], 1);
-  });
-  sync_sorters();
-
-  int total = 0;
-  int earlier = 0;
-  for (int rank = 0; rank < sorters; ++rank) {
-    if (rank == blockIdx.x) earlier = total;
-    total += *static_cast<const int*>(__cluster_map_shared_rank(&counts[own_expert], rank));
-  }
-  const auto [before_in_warp, warp_total] = gpu::warp_sums(total);
-  const int warp = warp_index();
-  warp_totals[warp] = warp_total;
-  __syncthreads();
-  const int first_place =
-      before_in_warp +
-      __reduce_add_sync(kWholeWarp, lane_index() < warp ? warp_totals[lane_index()] : 0);
-  next_places[own_expert] = first_place + earlier;
-  if (blockIdx.x == 0 && own_expert < problem.choices.experts) {
-    if (own_expert == 0) scratch.offsets[0] = 0;
-    scratch.offsets[own_expert + 1] = first_place + total;
-  }
-  sync_sorters();  // It also keeps each CTA's counts alive until all have read them.
-
-  for_own_routes(problem, sorters, [&](int route, int expert) {
-    const int place = expert >= 0 ? atomicAdd(&next_places[expert], 1) : -1;
-    scratch.place_of[route] = place;
-    if (expert >= 0) scratch.token_at[place] = route / problem.top_k;
-  });
-}
-
-/// The whole warp makes the call.
-PAGEWARP_DEVICE void quantise_token(const Call& call, int token) {
-  constexpr int kWarpFeatures = kWarpThreads * kVectorFeatures;
-  const int hidden = call.problem.hidden();
-  const auto* row = reinterpret_cast<const uint4*>(call.problem.x[token]);
-  for (int first = 0; first < hidden; first += kBatch * kWarpFeatures) {
-    const auto feature = [&](int i) {
-      return first + i * kWarpFeatures + lane_index() * kVectorFeatures;
-    };
-    uint4 vectors[kBatch];
-    PAGEWARP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      vectors[i] = feature(i) < hidden ? row[feature(i) / kVectorFeatures] : uint4{};
-    }
-    PAGEWARP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      quantise(vectors[i], call.scratch.tokens, token, feature(i), feature(i) < hidden);
-    }
+  count_routes(params, counts);
+  for (int expert = threadIdx.x; expert < experts; expert += kThreads) {
+    params.routing.counts[blockIdx.x * experts + expert] = counts[expert];
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
-    routing_kernel(const __grid_constant__ Call call, const int sorters) {
-  gpu::allow_next_grid_unless(call.has_margin);
-  if (blockIdx.x < sorters) return sort_routes(call, sorters);
+/// Turns each warp's counts into the places at which its routes start. A thread has an expert.
+PAGEWARP_DEVICE void find_first_places(const Params& params, SharedMemory& shared) {
+  const int experts = params.problem.choices.experts;
+  int placed = 0;
+  for (int first = 0; first < experts; first += kThreads) {
+    const int expert = first + threadIdx.x;
+    int total = 0;
+    int earlier = 0;  // In the CTAs before this one.
+    if (expert < experts && params.sorters == 1) {
+      for (int warp = 0; warp < kWarps; ++warp) total += shared.counts(warp, experts)[expert];
+    } else if (expert < experts) {
+#pragma unroll 16
+      for (int sorter = 0; sorter < params.sorters; ++sorter) {
+        if (sorter == blockIdx.x) earlier = total;
+        total += params.routing.counts[sorter * experts + expert];
+      }
+    }
+    const gpu::Sums<int> sums = shared.scan.of(total, lesser(experts - first, kThreads));
+    if (expert < experts) {
+      if (blockIdx.x == 0) params.routing.offsets[expert + 1] = placed + sums.before + total;
+      int place = placed + sums.before + earlier;
+      for (int warp = 0; warp < kWarps; ++warp) {
+        int& count = shared.counts(warp, experts)[expert];
+        place += count;
+        count = place - count;
+      }
+    }
+    placed += sums.total;
+    __syncthreads();
+  }
+}
+
+PAGEWARP_DEVICE void sort_routes(const Params& params) {
+  auto& shared = gpu::shared_memory<SharedMemory>();
+  const Problem& problem = params.problem;
+  const Routing& routing = params.routing;
+  int* const counts = shared.counts(warp_index(), problem.choices.experts);
+
+  for (int i = lane_index(); i < problem.choices.experts; i += kWarpThreads) counts[i] = 0;
+  __syncwarp();
+  ptx::wait_for_earlier_grids();
+  if (blockIdx.x == 0 && threadIdx.x < kMostProducts) {
+    routing.offsets[0] = 0;
+    routing.counters[threadIdx.x] = 0;
+  }
+  count_routes(params, counts);
+  find_first_places(params, shared);
+
+  for_own_routes(params, routing.weight_at != nullptr, [&](const Route& route) {
+    const int place = claim_next(counts, route.expert);
+    if (route.index < problem.routes()) routing.place_of[route.index] = place;
+    if (place < 0) return;
+    routing.token_at[place] = route.index / problem.top_k;
+    if (routing.weight_at != nullptr) routing.weight_at[place] = route.weight;
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) routing_kernel(const __grid_constant__ Params params) {
+  gpu::allow_next_grid_unless(params.has_margin);
+  if (blockIdx.x < params.sorters) return sort_routes(params);
 
   ptx::wait_for_earlier_grids();
-  const int token = (blockIdx.x - sorters) * (blockDim.x / kWarpThreads) + warp_index();
-  if (token < call.problem.tokens) quantise_token(call, token);
+  const Problem& problem = params.problem;
+  const int token = (blockIdx.x - params.sorters) * kWarps + warp_index();
+  if (token < problem.tokens) quantise_row(problem.x, params.quantised, token, problem.hidden());
 }
 
 }  // namespace
 
-void launch_routing(const Call& call) {
-  const Problem& problem = call.problem;
-  const int sorters =
-      problem.routes() <= kBatch * kThreads || call.sms < kMaxSorters ? 1 : kMaxSorters;
-  const int busy = std::max(problem.choices.experts, problem.routes());
-  const int warps = ceil_div(std::min(busy, kThreads), kWarpThreads);
-  const int quantisers = quantises_tokens(problem) ? ceil_div(problem.tokens, warps) : 0;
-  gpu::launch_dependent(routing_kernel,
-                        {.ctas = sorters * (1 + ceil_div(quantisers, sorters)),
-                         .threads = warps * kWarpThreads,
-                         .cluster_size = sorters},
-                        call.stream, call, sorters);
+void launch_routing(const Problem& problem, const Routing& routing, const Activations& quantised,
+                    const Site& site) {
+  // Up to two batches, a second launch would cost more than it saves.
+  const int batches = ceil_div(problem.routes(), kBatch * kThreads);
+  const int sorters = batches <= 2 ? 1 : std::min(batches, kMostSorters);
+  const Params params{problem, routing, quantised, sorters, site.has_margin};
+  if (sorters > 1) {
+    gpu::launch_dependent(count_kernel, {.ctas = sorters, .threads = kThreads}, site.stream,
+                          params);
+  }
+  gpu::launch_with_shared<routing_kernel, SharedMemory>(
+      {.ctas = sorters + (quantised.scales != nullptr ? ceil_div(problem.tokens, kWarps) : 0),
+       .threads = kThreads,
+       .shared_bytes = sizeof(SharedMemory) + sizeof(int) * kWarps * problem.choices.experts},
+      params, site.stream);
 }
 
 }  // namespace pagewarp::experts

@@ -1,27 +1,19 @@
-// Weights on their way from shared memory into wgmma's left operand, in registers. Narrow formats
-// become 16-bit here, and are never stored that wide.
+// 4-bit weights on their way from shared memory into the tensor cores' left operand, in registers.
+// They become bfloat16 here, and are never stored that wide.
 #pragma once
 
 #include <cuda_bf16.h>
 
 #include <cstdint>
 
-#include "moe/sm90/config.cuh"
+#include "moe/problem/packing.hpp"
+#include "pagewarp/device/fragment.cuh"
 
 namespace pagewarp::experts {
 
-/// A slab's rows by a chunk's columns. Register `4 * step + 2 * i + r` has pair i of the thread's
-/// row r, in the step's 16 columns.
-template <class T>
-using Widened = RegisterTile<T, kChunkDepth>;
-
-/// The first of the eight rows of its consumer's stage that a warp has as its rows `r` of a slab.
-template <class Config>
-PAGEWARP_DEVICE int first_stage_row(int slab, int r) {
-  const int warp = threadIdx.x / kWarpThreads % kWarpgroupWarps;
-  return Config::kIsTiled ? slab * kFragmentRows + warp * kWarpRows + r * kChunkRows
-                          : r * Config::kConsumerFeatures + warp * kChunkRows;
-}
+/// A warp has 16 rows by a chunk's columns. Register `4 * step + 2 * i + r` has pair i of the
+/// thread's row r, in the step's 16 columns.
+using Widened = RegisterTile<__nv_bfloat16, kChunkDepth>;
 
 /// A small float's bits, put at the end of bfloat16's exponent, are its value times a tiny power of
 /// two, subnormals included. For MXFP4, one product mends most of that and applies the scale. It
@@ -29,8 +21,9 @@ PAGEWARP_DEVICE int first_stage_row(int slab, int r) {
 /// epilogue makes up for it.
 inline constexpr int kHeadroom = 64;
 
-template <class Config>
-inline constexpr float kSumFactor = Config::kFormat == WeightFormat::mxfp4 ? 0x1p64F : 1;
+template <WeightFormat kFormat>
+inline constexpr float kSumFactor =
+    kFormat == WeightFormat::mxfp4 ? 2.0F * (1ULL << (kHeadroom - 1)) : 1;
 
 namespace detail {
 
@@ -38,37 +31,23 @@ PAGEWARP_DEVICE __nv_bfloat162 as_pair(uint32_t bits) {
   return reinterpret_cast<const __nv_bfloat162&>(bits);
 }
 
-PAGEWARP_DEVICE uint32_t times(__nv_bfloat162 pair, uint32_t factor) {
-  const __nv_bfloat162 product = __hmul2_rn(pair, as_pair(factor));
-  return reinterpret_cast<const uint32_t&>(product);
-}
-
-/// Pair `i` of a word of codes. `scale` has the same bfloat16 in both its halves.
+/// Pair `i` of a word of codes, without its scale.
 template <WeightFormat kFormat>
-PAGEWARP_DEVICE uint32_t widen_codes(uint32_t word, int i, uint32_t scale) {
-  constexpr uint32_t kNibbles = 0x000F000F;
+PAGEWARP_DEVICE __nv_bfloat162 widen_codes(uint32_t word, int i) {
+  constexpr uint32_t kBoth = 0x00010001;
   if constexpr (kFormat == WeightFormat::int4) {
     // Under the exponent of 128, the mantissa counts in ones.
-    constexpr uint32_t k128 = 0x43004300;
-    constexpr uint32_t k136 = 0x43084308;
-    return times(__hsub2_rn(as_pair((word >> 4 * i & kNibbles) | k128), as_pair(k136)), scale);
+    constexpr uint32_t k128 = 0x4300 * kBoth;
+    constexpr uint32_t k136 = 0x4308 * kBoth;
+    return __hsub2_rn(as_pair(ptx::and_or(word >> 4 * i, 0xF * kBoth, k128)), as_pair(k136));
   } else {
-    // One integer product puts a copy of the nibble under bfloat16's sign, and another at the end
-    // of its exponent. That is the value times 2^-126.
-    constexpr uint32_t kCopies = 1 << 12 | 1 << 6;
-    constexpr uint32_t kSignAndValue = 0x81C081C0;
-    const int shift = i % 2 * 4;
-    const uint32_t copies = (word >> i / 2 * 8 & kNibbles << shift) * (kCopies >> shift);
-    return times(as_pair(copies & kSignAndValue), scale);
+    // Three codes need only a shift. The fourth has the bits that are left, and one integer product
+    // makes three copies of those, each of which puts some in their places.
+    constexpr uint32_t kSignAndValue = 0x81C0 * kBoth;
+    constexpr uint32_t kLeft = 0x1B * kBoth;
+    constexpr uint32_t kCopies = 1 << 3 | 1 << 8 | 1 << 14;
+    return as_pair((i < 3 ? word << 3 * i : (word >> 10 & kLeft) * kCopies) & kSignAndValue);
   }
-}
-
-/// Pair `i` of four e4m3 values, exactly. The code for NaN reads as 480.
-PAGEWARP_DEVICE uint32_t widen_fp8(uint32_t word, int i) {
-  constexpr uint32_t k2To120 = 0x7B807B80;
-  constexpr uint32_t kSignAndValue = 0x87F087F0;
-  const uint32_t sign_extended = ptx::permute_bytes(word, i == 0 ? 0x9180 : 0xB3A2);
-  return times(as_pair(sign_extended << 4 & kSignAndValue), k2To120);
 }
 
 /// A row's two scales of a chunk, as bfloat16.
@@ -89,49 +68,22 @@ PAGEWARP_DEVICE uint32_t read_scales(const uint32_t* chunk, int row) {
 
 }  // namespace detail
 
-/// 4-bit weights come with their scales applied, and FP8 ones without.
-template <class Config>
-PAGEWARP_DEVICE auto widen(const typename Config::WeightStage& stage, int slab, int chunk) {
-  using T = typename Config::Element;
+/// From the chunks that hold the thread's two rows, with their scales applied.
+template <WeightFormat kFormat>
+PAGEWARP_DEVICE Widened widen(const uint32_t* const (&chunks)[kRowsPerThread]) {
   const int lane = lane_index();
-  Widened<T> wide;
-
-  if constexpr (Config::kIsPacked) {
+  Widened wide;
+  PAGEWARP_UNROLL
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const uint2 codes = reinterpret_cast<const uint2*>(chunks[r])[lane];
+    const __nv_bfloat162 scales =
+        detail::as_pair(detail::read_scales<kFormat>(chunks[r], lane / kQuadThreads));
     PAGEWARP_UNROLL
-    for (int r = 0; r < kRowsPerThread; ++r) {
-      const uint32_t* words = stage.words[first_stage_row<Config>(slab, r) / kChunkRows][chunk];
-      const uint2 codes = reinterpret_cast<const uint2*>(words)[lane];
-      const uint32_t both = detail::read_scales<Config::kFormat>(words, lane / kQuadThreads);
-      const uint32_t first = __byte_perm(both, 0, 0x1010);
-      const uint32_t second = __byte_perm(both, 0, 0x3232);
-      PAGEWARP_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        wide.pairs[2 * i + r] = detail::widen_codes<Config::kFormat>(codes.x, i, first);
-        wide.pairs[8 + 2 * i + r] = detail::widen_codes<Config::kFormat>(codes.y, i, second);
-      }
-    }
-  } else {
-    // Each lane gets four bytes of a row from each 16: a pair of 16-bit elements, or two of FP8.
-    using Stored = typename Config::WeightStage::View::Element;
-    constexpr int kVectorElements = 16 / sizeof(Stored);
-    const auto view = stage[0];
-    const int row = first_stage_row<Config>(slab, lane / 8 % kRowsPerThread) + lane % 8;
-    const uint32_t own = view.offset(row, lane / 16 * kVectorElements);
-    PAGEWARP_UNROLL
-    for (int column = 0; column < kChunkDepth; column += 2 * kVectorElements) {
-      uint32_t* pairs = &wide.pairs[column / kQuadThreads];
-      const uint32_t address = view.address + Config::WeightStage::Layout::offset_after(
-                                                  own, chunk * kChunkDepth + column);
-      if constexpr (Config::kIsFp8) {
-        uint32_t words[4];
-        ptx::ldmatrix_x4(words, address);
-        PAGEWARP_UNROLL
-        for (int i = 0; i < 8; ++i) {
-          pairs[i] = detail::widen_fp8(words[i / 4 * 2 + i % kRowsPerThread], i / 2 % 2);
-        }
-      } else {
-        ptx::ldmatrix_x4(pairs, address);
-      }
+    for (int i = 0; i < 8; ++i) {
+      const __nv_bfloat162 pair =
+          __hmul2_rn(detail::widen_codes<kFormat>(i < 4 ? codes.x : codes.y, i % 4),
+                     i < 4 ? __low2bfloat162(scales) : __high2bfloat162(scales));
+      wide.pairs[2 * i + r] = reinterpret_cast<const uint32_t&>(pair);
     }
   }
   return wide;

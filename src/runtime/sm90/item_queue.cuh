@@ -16,9 +16,9 @@ struct ItemQueue {
   Pipeline<kStages> pipeline;
   FetchMailbox mailbox;
 
-  PAGEWARP_DEVICE void init(int reader_warps, int cluster_size) {
+  PAGEWARP_DEVICE void init(int reader_warps, int requesters) {
     pipeline.init(1, reader_warps);
-    mailbox.init(cluster_size);
+    mailbox.init(requesters);
   }
 
   /// Calls `work(item)` for every item of the CTA. A whole warp makes the call.

@@ -8,7 +8,7 @@
 namespace pagewarp::gpu {
 
 /// Copies to the same place in the other CTA, where the bytes count towards the twin of `full`. One
-/// thread calls it, after `fence_tile_writes` by those that wrote them.
+/// thread calls it, after a `fence_tile_writes` that follows their writes.
 PAGEWARP_DEVICE void send_to_partner(uint32_t address, uint32_t bytes, Barrier& full) {
   const int partner = cluster_rank() ^ 1;
   ptx::copy_in_cluster(ptx::map_to_rank(address, partner), address, bytes,

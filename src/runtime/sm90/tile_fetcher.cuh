@@ -21,12 +21,13 @@ struct FetchMailbox {
   Barrier sent;       ///< In its second CTA: `work_id` has come.
   int64_t work_id;
 
-  PAGEWARP_DEVICE void init(int cluster_size) {
-    requested.init(cluster_size);
+  PAGEWARP_DEVICE void init(int requesters) {
+    requested.init(requesters);
     sent.init(1);
   }
 
-  /// One warp of each CTA calls it, once for each item after which a work id is fetched.
+  /// Each of the cluster's requesting warps calls it, once for each item after which a work id is
+  /// fetched.
   PAGEWARP_DEVICE void request_next() { requested.arrive_as_warp_in_cluster(1); }
 };
 

@@ -15,6 +15,7 @@ QUANTISED = FORMATS[1:]
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 # A GPU streams the weights up to this many routes for each expert, and multiplies in tiles beyond.
 STREAMING_ROUTES = 8
+MOST_STREAMED = 4096  # Of all routes.
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_quantised = pytest.mark.parametrize("format", QUANTISED)
@@ -135,7 +136,9 @@ class Layer:
 
     def quantises_tokens(self):
         known = self.experts if self.expert_map is None else len(self.expert_map)
-        tiled = self.batch_invariant or self.ids.numel() > STREAMING_ROUTES * known
+        tiled = self.batch_invariant or self.ids.numel() > min(
+            STREAMING_ROUTES * known, MOST_STREAMED
+        )
         return self.x.is_cuda and self.down.format == "fp8-block" and tiled
 
     def local_ids(self):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import pagewarp
-from support.experts import STREAMING_ROUTES, Stored, row_errors, runs, through_fp8
+from support.experts import MOST_STREAMED, STREAMING_ROUTES, Stored, row_errors, runs, through_fp8
 from support.memory import GUARD, Guarded, int32, randn
 from support.products import gates_and_ups, sums
 
@@ -55,7 +55,7 @@ class PackedProduct:
         """By the layer's rule. A row that should be 0 must be exactly that."""
         want = self.in_pytorch(self.a, torch.float64)
         assert (got.shape, got.dtype) == (want.shape, torch.bfloat16)
-        is_tiled = len(self.a) > STREAMING_ROUTES * len(self.offs)
+        is_tiled = len(self.a) > min(STREAMING_ROUTES * len(self.offs), MOST_STREAMED)
         if self.a.is_cuda and self.stored.format == "fp8-block" and is_tiled:
             factor, peer = 1.5, self.in_pytorch(through_fp8(self.a), torch.float64).bfloat16()
         else:

@@ -29,6 +29,13 @@ def test_every_type_and_activation(device, dtype, regime, activation):
     check_gradients(random_layer(device, regime=regime, dtype=dtype, activation=activation))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_the_wider_tile_keeps_the_preactivation_too(half):
+    layer = layer_with_counts("cuda", [330, 0, 17, 161], dtype=half, hidden=2048, inner=256)
+    check_gradients(layer)
+
+
 @each_regime
 def test_training_changes_no_bit_of_the_result(device, dtype, regime):
     layer = random_layer(device, regime=regime, dtype=dtype, bias=dtype, limit=2.0)
@@ -196,3 +203,8 @@ def test_unguarded(device):
     options = {"hidden": 160, "inner": 80, "bias": torch.bfloat16}
     for counts in [9, 0, 14], [130, 0, 1, 300]:
         check_gradients(layer_with_counts(device, counts, 3, **options))
+
+
+@pytest.mark.parametrize("counts", [[3, 0, 17, 9], [3, 0, 17, 15]], ids=["votes", "counts"])
+def test_each_sort_of_few_routes_gives_the_backward_passes_order(device, counts):
+    check_gradients(layer_with_counts(device, counts + [0] * 4, k=3))

@@ -190,9 +190,12 @@ def composed_in_pytorch(x, gate_up, down, ids, weights, **_):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("hidden", "inner", "k"), [(1024, 256, 8), (512, 1024, 2)])
-def test_takes_less_memory_than_pytorchs_composition(hidden, inner, k):
-    layer = random_layer("cuda", tokens=8192, experts=16, k=k, hidden=hidden, inner=inner)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "k"),
+    [(8192, 1024, 256, 8), (8192, 512, 1024, 2), (1024, 2048, 768, 8)],
+)
+def test_takes_less_memory_than_pytorchs_composition(tokens, hidden, inner, k):
+    layer = random_layer("cuda", tokens=tokens, experts=16, k=k, hidden=hidden, inner=inner)
     leaves, grad = leaves_of(layer), incoming(layer)
 
     def saved_and_peak(function):

@@ -90,6 +90,13 @@ def test_mxfp4_scale_255_is_not_a_number(device, regime):
 
 
 @each_regime
+def test_fp8_code_for_nan_is_not_a_number(device, regime):
+    layer = random_layer(device, "fp8-block", regime)
+    layer.down.data.view(torch.uint8)[:, 5, 7] = 0x7F
+    assert layer.run().isnan().any(0).nonzero().tolist() == [[5]]
+
+
+@each_regime
 def test_fp8_zeros_give_zeros(device, regime):
     layer = random_layer(device, "fp8-block", regime, inner=256)
     layer.x[2] = layer.x[3, :128] = 0

@@ -34,7 +34,7 @@ def test_numbers_of_experts_and_choices(device, format, regime, experts, k):
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [40, 1100], ids=["streaming", "tiled"])
+@pytest.mark.parametrize("tokens", [40, 512, 513, 1100])
 def test_the_most_experts(device, format, tokens):
     layer = random_layer(device, format, tokens=tokens, experts=1024, k=8, hidden=32, inner=32)
     layer.ids = layer.ids | 7  # The last expert is in use, and the reference has fewer to visit.
@@ -48,13 +48,44 @@ def test_one_token(device, format):
 
 
 @each_format
+@pytest.mark.parametrize("tokens", [1, 2, 3, 5, 9, 40])
+def test_a_depth_that_is_split_among_warps(device, format, tokens):
+    """The busiest expert's tokens decide the number of splits, and the last of those ends early."""
+    options = {"experts": 12, "k": 2, "hidden": 3744, "inner": 96, "bias": torch.float32}
+    layer = random_layer(device, format, tokens=tokens, **options)
+    layer.ids[:, 0] = 3
+    layer.check()
+
+
+@pytest.mark.gpu
+@each_format
+def test_one_crowded_expert_among_many_overflows_a_split_tile(format):
+    layer = random_layer("cuda", format, tokens=108, experts=100, k=1, hidden=1024, inner=32)
+    layer.ids[:, 0] = torch.arange(108).clamp(max=99)
+    layer.check()
+
+
+@pytest.mark.gpu
+@each_format
+@pytest.mark.parametrize("inner", [256, 384, 1376, 2176])
+def test_even_and_odd_numbers_of_tiles_for_a_cluster(format, inner):
+    layer = random_layer("cuda", format, tokens=300, experts=3, hidden=2 * inner, inner=inner)
+    layer.check()
+
+
+@pytest.mark.gpu
+def test_more_routes_than_the_sort_takes_in_one_batch():
+    random_layer("cuda", tokens=50_001, experts=600, k=3, hidden=32, inner=16).check()
+
+
+@each_format
 @pytest.mark.parametrize(
     "counts",
     [
         [0, 0, 0, 0, 0, 0, 0, 64],
         [17, 0, 1, 16, 0, 0, 33, 15, 0, 0, 0, 0],
         [0, 700, 0],
-        [1, 32, 33, 0, 64, 65, 96, 97, 128, 129, 0, 257, 385],
+        [*range(1, 194, 16), 0, 32, 64, 128, 160, 192, 0, 257, 385, 1700],
     ],
     ids=["streaming-one", "streaming-uneven", "tiled-one", "tiled-each-height"],
 )
@@ -160,4 +191,13 @@ def test_unguarded(device, format, regime):
         device, format, regime, experts=3, hidden=160, inner=96, bias=torch.float32
     )
     layer.ids[1] = -1
+    layer.check()
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [7, 8, 9])
+def test_as_many_routes_as_a_warp_has_lanes(device, format, tokens):
+    """Up to 32 are sorted by votes. One expert here needs two tiles, and the last id is none."""
+    layer = random_layer(device, format, tokens=tokens, experts=40, k=4)
+    layer.ids[:, :3], layer.ids[-1, -1] = 39, -1
     layer.check()

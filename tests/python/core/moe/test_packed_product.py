@@ -115,3 +115,11 @@ def test_unguarded(device, format, activation, regime):
     """Without guards, so that the sanitizer sees a read one element out of bounds."""
     options = {"bias": torch.bfloat16, "activation": activation, "tail": 0, "guard": 0}
     random_product(device, format, SIZES[regime], **options).check(guard=0)
+
+
+@each_quantised
+@each_regime
+def test_one_row_expanded_for_all(device, format, regime):
+    product = random_product(device, format, SIZES[regime])
+    a = product.a[:1].expand_as(product.a)
+    assert same_bits(product.run(a=a), product.run(a=a.contiguous()))
