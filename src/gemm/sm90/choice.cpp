@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "gemm/sm90/workspace.hpp"
 #include "runtime/max_sms.hpp"
 
 namespace pagewarp::gemm {
@@ -14,6 +15,13 @@ constexpr int kMostNarrowTokens = 32;
 
 /// From here on, the taller tile saves more in loads than its bare epilogue costs.
 constexpr int kLeastCooperativeDepth = 6144;
+
+/// The scheduler takes half a microsecond over each 32 groups, idle or not, and a survey about two.
+constexpr int kLeastSurveyedGroups = 160;
+
+/// A small mean may hide a few crowded groups, on which the narrow shape runs at half speed. From
+/// here on, that would cost several times what a launch with nothing to do does.
+constexpr double kLeastTwoLaunchOperations = 8e9;
 
 /// The side of a square of the clusters that run at once.
 constexpr int kBandTiles = 8;
@@ -41,10 +49,17 @@ int streaming_tiles(const Problem& problem, ShapeIndex shape) {
   return shape == kPingPong && compute_bound ? kBandTiles : 1;
 }
 
-}  // namespace
+Groups choose_groups(const Problem& problem, ShapeIndex shape) {
+  // The tokens past the last offset take an entry too.
+  const bool can_survey =
+      problem.ragged == Ragged::tokens && Range{1, kMostSurveyedGroups}.contains(problem.groups);
+  if (!can_survey) return Groups::all;
+  const double operations = 2.0 * problem.tokens * problem.features * problem.depth;
+  if (shape == kNarrow && operations >= kLeastTwoLaunchOperations) return Groups::if_sparse;
+  return problem.groups >= kLeastSurveyedGroups ? Groups::live : Groups::all;
+}
 
-Choice choose(const Problem& problem, int sms) {
-  const ShapeIndex shape = choose_shape(problem);
+Choice choice_of(const Problem& problem, ShapeIndex shape, Groups groups, int sms) {
   const bool wide = problem.ragged == Ragged::everything || problem.features > kTileFeatures;
   const int cluster_size = shape != kNarrow && wide && sms > 1 ? 2 : 1;
   return {.shape = shape,
@@ -52,7 +67,19 @@ Choice choose(const Problem& problem, int sms) {
                      .cluster_size = cluster_size,
                      .band_tiles = kBandTiles,
                      .streaming_tiles = streaming_tiles(problem, shape)},
-          .clusters = std::min(sms, kMaxSms) / cluster_size};
+          .clusters = std::min(sms, kMaxSms) / cluster_size,
+          .groups = groups};
+}
+
+}  // namespace
+
+Choice choose(const Problem& problem, int sms) {
+  const ShapeIndex shape = choose_shape(problem);
+  return choice_of(problem, shape, choose_groups(problem, shape), sms);
+}
+
+Choice choose_for_crowded(const Problem& problem, int sms) {
+  return choice_of(problem, kPingPong, Groups::if_crowded, sms);
 }
 
 }  // namespace pagewarp::gemm

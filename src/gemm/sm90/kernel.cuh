@@ -76,6 +76,7 @@ void launch_config(const Call& call) {
                 .problem = call.problem,
                 .tiling = choice.tiling,
                 .clusters = choice.clusters,
+                .groups = choice.groups,
                 .workspace = call.workspace,
                 .has_margin = call.has_margin};
   with_subtile_view<typename Config::Element>(call.problem, [&](auto view) {

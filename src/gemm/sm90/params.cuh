@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "gemm/sm90/choice.hpp"
 #include "gemm/sm90/out_subtile.cuh"
 #include "gemm/sm90/tiling.hpp"
 #include "gemm/sm90/workspace.hpp"
@@ -33,6 +34,7 @@ struct Params {
   Problem problem;
   Tiling tiling;
   int clusters;
+  Groups groups;
   DeviceWorkspace* workspace;
   bool has_margin;
 };

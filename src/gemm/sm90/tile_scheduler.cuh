@@ -36,7 +36,7 @@ class TileScheduler {
       const Place place = seek(work_id);
       const auto [stage, full] = writer.acquire();
       WorkItem& item = queue_.items[stage];
-      if (place.group < 0) {
+      if (place.index < 0) {
         item.height = 0;
         full.arrive_as_warp();
         return;
@@ -55,33 +55,55 @@ class TileScheduler {
 
  private:
   struct Place {
-    int group;  ///< Negative past the last tile.
+    int index;  ///< Of its group, among those that the launch is for. Negative past the last tile.
     int tile;
   };
+
+  PAGEWARP_DEVICE int count_groups() const {
+    if (params_.groups == Groups::all) return params_.problem.group_count();
+    const Survey& survey = params_.workspace->survey;
+    const Groups other = survey.are_crowded ? Groups::if_sparse : Groups::if_crowded;
+    return params_.groups == other ? 0 : survey.count;
+  }
+
+  struct Group {
+    int id;
+    Extents extents;
+  };
+
+  PAGEWARP_DEVICE Group read_group(int index, bool exists) const {
+    const Problem& problem = params_.problem;
+    if (params_.groups == Groups::all) return {index, exists ? problem.extents(index) : Extents{}};
+    // It is read even past the count, so as not to wait for that first.
+    const auto [group, tokens] = params_.workspace->survey.entries[index];
+    const Range depth{0, group < problem.groups ? problem.depth : 0};
+    return {group, {exists ? tokens : Range{}, problem.features, depth}};
+  }
 
   /// The lanes look at 32 groups at once. Work ids only rise, so the search goes on where it ended.
   PAGEWARP_DEVICE Place seek(int64_t work_id) {
     const Problem& problem = params_.problem;
-    for (; first_group_ < problem.group_count(); first_group_ += kWarpThreads) {
-      const int group = first_group_ + lane_index();
-      const Extents extents = group < problem.group_count() ? problem.extents(group) : Extents{};
+    const int count = count_groups();
+    for (;; first_index_ += kWarpThreads) {
+      const int index = first_index_ + lane_index();
+      const Extents extents = read_group(index, index < count).extents;
       const int64_t tiles = GroupTiles(problem, params_.tiling, extents).count();
       const gpu::Sums<int64_t> sums = gpu::warp_sums(tiles);
       const int64_t tile = work_id - first_work_id_ - sums.before;
       const unsigned past = __ballot_sync(kWholeWarp, tile < tiles);
-      if (past != 0) return gpu::from_lane(Place{group, static_cast<int>(tile)}, __ffs(past) - 1);
+      if (past != 0) return gpu::from_lane(Place{index, static_cast<int>(tile)}, __ffs(past) - 1);
       first_work_id_ += sums.total;
+      if (first_index_ + kWarpThreads >= count) return {-1, 0};
     }
-    return {-1, 0};
   }
 
   PAGEWARP_DEVICE void describe(WorkItem& item, Place place) const {
     const Problem& problem = params_.problem;
-    const Extents extents = problem.extents(place.group);
+    const auto [group, extents] = read_group(place.index, true);
     static_cast<Tile&>(item) =
         GroupTiles(problem, params_.tiling, extents).at(place.tile, cluster_rank());
     item.features = extents.features;
-    item.bias = problem.bias_of(place.group);
+    item.bias = problem.bias_of(group);
     // From here on the item is read back as needed: this warp has no registers to hold it.
     ptx::forget_memory();
 
@@ -89,10 +111,10 @@ class TileScheduler {
     const Span& depth = item.depth;
     const Span features{0, {0, item.features}};
     const Span results{0, {0, problem.result_features(item.features)}};
-    item.out = cut_map(kOutMap, problem.out, place.group, tokens, results);
+    item.out = cut_map(kOutMap, problem.out, group, tokens, results);
     if (depth.live.empty()) return;
-    cut_map(kWeightMap, problem.weights, place.group, features, depth);
-    cut_map(kInputMap, problem.inputs, place.group, tokens, depth);
+    cut_map(kWeightMap, problem.weights, group, features, depth);
+    cut_map(kInputMap, problem.inputs, group, tokens, depth);
     if (problem.inputs.major == Major::row) {
       manager_[kInputMap].set_box<1>(item.height / params_.tiling.cluster_size);
     }
@@ -115,8 +137,8 @@ class TileScheduler {
   const Params& params_;
   WorkQueue& queue_;
   Manager manager_;
-  int first_group_ = 0;
-  int64_t first_work_id_ = 0;  ///< Of that group.
+  int first_index_ = 0;
+  int64_t first_work_id_ = 0;  ///< Of the group at that index.
 };
 
 }  // namespace pagewarp::gemm

@@ -1,4 +1,5 @@
-// The grouped product's only memory: the counter of tiles, and each CTA's ring of descriptors.
+// The grouped product's only memory: the counter of tiles, the survey of the groups, and each CTA's
+// ring of descriptors.
 #pragma once
 
 #include <cuda.h>
@@ -6,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "pagewarp/device/portable.hpp"
 #include "runtime/max_sms.hpp"
 
 namespace pagewarp::gemm {
@@ -16,9 +18,24 @@ enum MapIndex { kInputMap, kWeightMap, kOutMap, kTileMaps };
 /// Tiles that a CTA has in hand: one being stored, one multiplied, one loaded and one described.
 inline constexpr int kQueueStages = 4;
 
+inline constexpr int kMostSurveyedGroups = 4096;
+
+/// The groups that have any tokens.
+struct Survey {
+  struct Entry {
+    int group;
+    Range tokens;
+  };
+
+  int count;
+  bool are_crowded;  ///< Too many tokens each for the narrow shape.
+  Entry entries[kMostSurveyedGroups];
+};
+
 struct alignas(128) DeviceWorkspace {
   CUtensorMap maps[kMaxSms][kQueueStages][kTileMaps];
   unsigned long long fetched;  ///< Work ids so far, apart from those that clusters start with.
+  Survey survey;
 
   static constexpr size_t bytes() { return sizeof(DeviceWorkspace) + alignof(DeviceWorkspace); }
 

@@ -74,13 +74,28 @@ TEST(GroupedChoice, FollowsTheMeanGroup) {
   });
   // clang-format on
   for (const Case& one : cases) {
-    const auto [shape, tiling, clusters] = choose(one.problem, one.sms);
+    const auto [shape, tiling, clusters, groups] = choose(one.problem, one.sms);
     EXPECT_EQ(
         std::tuple(shape, tiling.tile_tokens, clusters, tiling.cluster_size,
                    tiling.streaming_tiles),
         std::tuple(one.shape, one.tile_tokens, one.clusters, one.cluster_size, one.streaming_tiles))
         << "case " << &one - cases.data();
   }
+}
+
+TEST(GroupedChoice, AsksTheDeviceWhereTheMeanMayMislead) {
+  const auto groups_for = [](int groups, int tokens) {
+    Problem problem = experts(0, 2048, 2048);
+    problem.groups = groups;
+    problem.tokens = tokens;
+    return choose(problem, kH100Sms).groups;
+  };
+  EXPECT_EQ(groups_for(128, 512), Groups::all);
+  EXPECT_EQ(groups_for(128, 65536), Groups::all);
+  EXPECT_EQ(groups_for(1024, 32), Groups::live);
+  EXPECT_EQ(groups_for(256, 8192), Groups::if_sparse);
+  EXPECT_EQ(groups_for(256, 8448), Groups::live);
+  EXPECT_EQ(groups_for(4096, 8192), Groups::all);  // With the tokens past the last, one too many.
 }
 
 TEST(GroupedChoice, EveryChoiceCanBeLaunched) {
@@ -98,7 +113,7 @@ TEST(GroupedChoice, EveryChoiceCanBeLaunched) {
             random.pick({Activation::none, Activation::swiglu, Activation::swiglu_interleaved}),
         .accumulate = random.one_in(4)};
     const int sms = random.between(1, 200);
-    const auto [shape, tiling, clusters] = choose(problem, sms);
+    const auto [shape, tiling, clusters, groups] = choose(problem, sms);
 
     EXPECT_GE(clusters, 1);
     EXPECT_LE(clusters * tiling.cluster_size, lesser(sms, kMaxSms));  // The workspace has no more.

@@ -135,6 +135,15 @@ def test_thousands_of_groups(device, form):
     check(Product(form, tokens, 16, depth, tail=2, bias="as_a"), device)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["ragged-m", "ragged-n"])
+@pytest.mark.parametrize("step", [1, 67], ids=["sparse", "crowded"])
+def test_groups_that_the_mean_misjudges(form, step):
+    """Enough work for two launches, of which the device picks one."""
+    tokens = tuple(30 * step * (group % step == 5 % step) for group in range(201))
+    check(Product(form, tokens, 1024, 768, tail=40, bias="as_a"), "cuda")
+
+
 @pytest.mark.parametrize("name", ["a", "b", "bias"])
 @pytest.mark.parametrize("orders", ["rcr", "crc"])
 def test_one_operand_for_all_groups(device, name, orders):
