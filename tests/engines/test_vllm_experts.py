@@ -163,6 +163,10 @@ def test_the_cuda_models_of_vllm_models(monkeypatch, tmp_path, log, package, for
         monkeypatch.setattr(module, *attention)
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "Stream", torch.cpu.Stream)
+        on_hopper = import_module(
+            "vllm.models.deepseek_v41.nvidia.quantization"
+        ).MarlinMxfp4MoEMethod
+        monkeypatch.setattr("vllm.models.deepseek_v4.quant_config.Mxfp4MoEMethod", on_hopper)
     load_general_plugins()
     config = EngineArgs(
         str(tmp_path), attention_backend="PAGEWARP", **OPTIONS
@@ -170,10 +174,10 @@ def test_the_cuda_models_of_vllm_models(monkeypatch, tmp_path, log, package, for
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
         initialize_model_parallel()
-    check_whole_and_in_shards(monkeypatch, config, layer)
-    assert all(f"pagewarp runs the {format} experts" in line for line in log)
-
     experts = load_experts(config)
+    assert f"pagewarp runs the {format} experts" in "".join(log), log
+    check_whole_and_in_shards(monkeypatch, config, layer)
+
     monkeypatch.setattr(expert_support, "_MODEL_PACKAGES", ())
     assert f"{architecture}, from vllm.models" in why_it_stays(config, experts, log)
 

@@ -21,6 +21,7 @@ STORAGE = {
     "Fp8MoEMethod": FP8_BLOCK,
     "GptOssMxfp4MoEMethod": MXFP4,
     "Mxfp4MoEMethod": MXFP4,
+    "MarlinMxfp4MoEMethod": MXFP4,  # DeepSeek-V4's on Hopper, whichever kernels vLLM then picks.
     "CompressedTensorsWNA16MoEMethod": INT4,
 }
 ACTIVATIONS: dict[str, Literal["swiglu", "swiglu_oai", "geglu"]] = {
