@@ -5,7 +5,6 @@ loaders and models go by that method's class and attributes, so the method stays
 pagewarp's is mixed in to prepare and compute.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from pagewarp._core.moe import MAX_EXPERTS
 from pagewarp._core.packed_experts import Format
+from pagewarp.integrations._engine_parts import Part
 
 # How the names of the parameters start, for `gate_up` and for `down`.
 MATRICES = "w13", "w2"
@@ -53,8 +53,8 @@ class Engine(NamedTuple):
         `storage` is None for a method that pagewarp does not know. `obstacles` is then not read.
         """
         stay = f"The experts stay with {self.name}"
-        if os.environ.get("PAGEWARP_EXPERTS") == "0":
-            self.inform(f"{stay}, since PAGEWARP_EXPERTS is 0.")
+        if Part.EXPERTS.is_turned_off():
+            self.inform(f"{stay}, since {Part.EXPERTS.value} is 0.")
             return False
         reasons = ", ".join(obstacles) if storage else type(method).__name__
         if reasons or storage is None:
