@@ -26,6 +26,8 @@ add_library(pagewarp_torch MODULE
   binding/moe.cpp
   binding/moe_backward.cpp
   binding/plan.cpp
+  binding/select_keys.cpp
+  binding/sparse_attention.cpp
   binding/tensors.cpp)
 pagewarp_target_defaults(pagewarp_torch)
 target_include_directories(pagewarp_torch SYSTEM PRIVATE "${torch_root}/include")

@@ -27,7 +27,7 @@ enum {
   PAGEWARP_INT32 = 4,       /**< For lengths, offsets and page ids. */
   PAGEWARP_INT64 = 5,       /**< For slots, positions, addresses and tree masks. */
   PAGEWARP_FLOAT8_E4M3 = 6, /**< FP8 with no infinity. */
-  PAGEWARP_UINT8 = 7        /**< For MXFP4's codes and scales. */
+  PAGEWARP_UINT8 = 7        /**< For MXFP4's codes and scales, and for caches of records. */
 };
 
 /** The CPU's device number, and the limits. */
@@ -93,6 +93,9 @@ typedef struct pagewarp_attention_args {
   pagewarp_tensor v_descale; /**< Optional with an FP8 cache: multiplies the stored values. */
   pagewarp_tensor tree_mask; /**< Optional int64: a word of visible keys for each query. */
   int64_t tree_keys; /**< The last keys that the words cover, or 0 for as many as queries. */
+
+  pagewarp_tensor block_indices; /**< Optional int32: the blocks of keys that each query sees. */
+  int64_t block_size;            /**< The keys of such a block. */
 } pagewarp_attention_args;
 
 /** No tensors, no mask and the usual scale. */
@@ -249,6 +252,93 @@ static inline pagewarp_merge_args pagewarp_merge_defaults(void) {
 /** Merges results of attention over disjoint sets of keys. */
 PAGEWARP_EXPORT pagewarp_status pagewarp_merge_states(const pagewarp_merge_args* args,
                                                       void* stream);
+
+/** How a latent cache stores a key, as in pagewarp::CacheFormat. */
+enum {
+  PAGEWARP_CACHE_PLAIN = 0,   /**< In the type of the queries. */
+  PAGEWARP_CACHE_DS_V3_2 = 1, /**< DeepSeek-V3.2's FP8 records of 656 bytes. */
+  PAGEWARP_CACHE_DS_V4 = 2    /**< DeepSeek-V4's, of 584. */
+};
+
+/** A cache and each row's keys in it, as in pagewarp::SelectedKeys. */
+typedef struct pagewarp_selected_keys {
+  pagewarp_tensor cache;  /**< [pages, page_size, width or bytes of a record]. */
+  pagewarp_tensor slots;  /**< int32 [rows, top]. One outside the cache is skipped. */
+  pagewarp_tensor counts; /**< Optional int32 [rows]: how many of a row's slots are read. */
+} pagewarp_selected_keys;
+
+/** The arguments of pagewarp_sparse_attention(), as in pagewarp::SparseAttentionArgs. */
+typedef struct pagewarp_sparse_attention_args {
+  size_t size; /**< Of this struct, as the caller was compiled. */
+
+  pagewarp_tensor q;   /**< [rows, heads, 576 or 512], or the last 64 columns beside `qv`. */
+  pagewarp_tensor qv;  /**< Optional: the first 512 columns of the queries. */
+  pagewarp_tensor out; /**< Written: [rows, heads, 512]. */
+  pagewarp_tensor lse; /**< Optional, and written: float32 [heads, rows]. */
+  pagewarp_selected_keys keys;  /**< What each row attends to. */
+  pagewarp_selected_keys extra; /**< Optional: more keys, from a second cache. */
+  pagewarp_tensor sinks;        /**< Optional [heads] logits that only join the softmax's sum. */
+
+  int32_t cache_format;    /**< Such as PAGEWARP_CACHE_DS_V3_2. */
+  int32_t has_scale;       /**< If 0, `scale` is not read, and 1 / sqrt(576 or 512) is used. */
+  float scale;             /**< Multiplies the scores. */
+  int32_t sm_margin;       /**< SMs to leave free for other kernels. */
+  int64_t batch_invariant; /**< A flag, as wide as keeps padding off the struct's end. */
+} pagewarp_sparse_attention_args;
+
+/** No tensors, a plain cache and the usual scale. */
+static inline pagewarp_sparse_attention_args pagewarp_sparse_attention_defaults(void) {
+  pagewarp_sparse_attention_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/** Sets `*bytes` to the workspace of pagewarp_sparse_attention. `args->out` may be absent. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_sparse_attention_workspace_bytes(
+    const pagewarp_sparse_attention_args* args, size_t* bytes);
+
+/** Latent attention (MLA) over each row's list of slots. It refuses CUDA tensors. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_sparse_attention(const pagewarp_sparse_attention_args* args, void* workspace,
+                          size_t workspace_bytes, void* stream);
+
+/** The arguments of pagewarp_select_keys(), as in pagewarp::SelectKeysArgs. */
+typedef struct pagewarp_select_keys_args {
+  size_t size; /**< Of this struct, as the caller was compiled. */
+
+  pagewarp_tensor q;       /**< The indexer's queries in e4m3, dense or packed. */
+  pagewarp_tensor cache;   /**< [pages, page_size, 132]: a page's codes, and then its scales. */
+  pagewarp_tensor weights; /**< float32, for each row and head. */
+  pagewarp_tensor out;     /**< Written: each row's `top` best keys, and then -1. */
+
+  pagewarp_tensor page_table;   /**< [batch, pages per row] page ids. */
+  pagewarp_tensor cu_seqlens_q; /**< Optional [batch + 1] offsets of the packed queries. */
+  pagewarp_tensor seqused_k;    /**< [batch] keys in use, under a causal mask. */
+  pagewarp_tensor row_lengths;  /**< In its place: how many first keys each row sees. */
+
+  int32_t top;              /**< How many keys a row keeps. */
+  int32_t return_positions; /**< A flag: positions in the sequence, and not slots. */
+  int32_t sm_margin;        /**< SMs to leave free for other kernels. */
+  int32_t validate;         /**< A flag: synchronise, and refuse a bad index by name. */
+} pagewarp_select_keys_args;
+
+/** No tensors and no options. */
+static inline pagewarp_select_keys_args pagewarp_select_keys_defaults(void) {
+  pagewarp_select_keys_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  return args;
+}
+
+/** Sets `*bytes` to the workspace of pagewarp_select_keys. `args->out` may be absent. */
+PAGEWARP_EXPORT pagewarp_status
+pagewarp_select_keys_workspace_bytes(const pagewarp_select_keys_args* args, size_t* bytes);
+
+/** The lightning indexer's scores and exact top-k. It refuses CUDA tensors. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_select_keys(const pagewarp_select_keys_args* args,
+                                                     void* workspace, size_t workspace_bytes,
+                                                     void* stream);
 
 /** What follows a grouped product. SwiGLU halves the width of the result. */
 enum {

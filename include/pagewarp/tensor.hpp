@@ -17,7 +17,7 @@ enum class DType : int32_t {
   int32 = 4,        ///< For lengths, offsets and page ids.
   int64 = 5,        ///< For slots, positions, addresses and tree masks.
   float8_e4m3 = 6,  ///< FP8 with no infinity, as PyTorch's `float8_e4m3fn`.
-  uint8 = 7         ///< For MXFP4's codes and scales.
+  uint8 = 7         ///< For MXFP4's codes and scales, and for caches of records.
 };
 
 /// The size of one element.

@@ -84,6 +84,8 @@ inline constexpr auto kOptions = std::to_array<Option>({
     {Group::uncommon, "v_descale", &AttentionArgs::v_descale, kMayBeScalar},
     {Group::uncommon, "tree_mask", &AttentionArgs::tree_mask, kNoBackward},
     {Group::uncommon, "tree_keys", &AttentionArgs::tree_keys},
+    {Group::uncommon, "block_indices", &AttentionArgs::block_indices, kNoBackward},
+    {Group::uncommon, "block_size", &AttentionArgs::block_size},
 
     {Group::new_tokens, "new_k", &NewTokens::k, kFactor | kMeansCache},
     {Group::new_tokens, "new_v", &NewTokens::v, kFactor},

@@ -3,6 +3,7 @@
 `attention` covers prefill, decode and training, with GQA, latent attention (MLA) and FP8 caches.
 `plan`, `append_kv` and `merge_states` go with it. `moe` is a whole mixture-of-experts (MoE) layer,
 whose quantised weights come from `pack_experts`, and `grouped_mm` is such a layer's product alone.
+On the CPU, `select_keys` picks each query's best keys, and `sparse_attention` attends to them.
 `flash_attn` has FlashAttention-3's functions.
 """
 
@@ -20,6 +21,8 @@ __all__ = [
     "moe",
     "pack_experts",
     "plan",
+    "select_keys",
+    "sparse_attention",
 ]
 
 
@@ -41,6 +44,8 @@ if not _library.why_unusable():
         from pagewarp._core.moe import moe
         from pagewarp._core.packed_experts import PackedExperts, pack_experts
         from pagewarp._core.plan import plan
+        from pagewarp._core.select_keys import select_keys
+        from pagewarp._core.sparse_attention import sparse_attention
 
 if _library.why_unusable():
     # The `pagewarp` command imports this package before it can explain anything, so the ImportError

@@ -5,13 +5,16 @@ target_sources(pagewarp_core PRIVATE
   cpu/forward.cpp
   cpu/plan.cpp
   cpu/row_state.cpp
+  cpu/sparse.cpp
   plan.cpp
   problem/arguments.cpp
   problem/backward_arguments.cpp
   problem/common_arguments.cpp
   problem/descale.cpp
+  problem/sparse_arguments.cpp
   schedule/schedule.cpp
   sm90/choice.cpp # Needs no CUDA, so that every build tests it.
+  sparse_attention.cpp
   validate.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
@@ -32,5 +35,5 @@ if(PAGEWARP_CUDA)
     sm90/planner/start_hints.cu)
 endif()
 
-set_property(SOURCE cpu/backward.cpp cpu/forward.cpp TARGET_DIRECTORY pagewarp_core
+set_property(SOURCE cpu/backward.cpp cpu/forward.cpp cpu/sparse.cpp TARGET_DIRECTORY pagewarp_core
   PROPERTY COMPILE_OPTIONS ${vector_flags})

@@ -2,7 +2,9 @@
 #include "pagewarp/attention.hpp"
 
 #include "attention/cpu/forward.hpp"
+#include "attention/cpu/sparse.hpp"
 #include "attention/problem/arguments.hpp"
+#include "attention/problem/sparse_arguments.hpp"
 #include "attention/sm90/forward.hpp"
 #include "attention/validate.hpp"
 #include "runtime/argument.hpp"
@@ -11,16 +13,19 @@ namespace pagewarp {
 
 size_t attention_workspace_bytes(const AttentionArgs& args) {
   const Problem problem = make_problem(args, Output::optional);
+  make_block_lists(args, problem);
   return args.q.device != kCpu && problem.q.has_rows() ? gpu::forward_workspace_bytes(problem) : 0;
 }
 
 void attention(const AttentionArgs& args, Workspace workspace, void* stream) {
   const Problem problem = make_problem(args, Output::required);
+  const BlockLists blocks = make_block_lists(args, problem);
   if (!problem.q.has_rows()) return;
 
   if (args.q.device == kCpu) {
     validate_contents(problem);
-    cpu::forward(problem, cpu::best_instruction_set());
+    const cpu::InstructionSet set = cpu::best_instruction_set();
+    blocks ? cpu::attend_blocks(problem, blocks, set) : cpu::forward(problem, set);
     return;
   }
 
@@ -32,6 +37,7 @@ void attention(const AttentionArgs& args, Workspace workspace, void* stream) {
 
 std::string describe_attention(const AttentionArgs& args) {
   const Problem problem = make_problem(args, Output::optional);
+  make_block_lists(args, problem);
   if (!problem.q.has_rows()) return "nothing to run: q has no rows";
   return args.q.device == kCpu ? cpu::describe_forward(cpu::best_instruction_set())
                                : gpu::describe_forward(problem, launch_of(args));

@@ -5,72 +5,16 @@
 #include "attention/problem/sequence.hpp"
 #include "attention/schedule/schedule.hpp"
 #include "runtime/host_mirror.hpp"
+#include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
 
 namespace pagewarp {
 namespace {
 
-/// The arguments behind one SequenceExtents.
-struct ExtentNames {
-  const char* offsets;
-  const char* used;
-  const char* storage;
-};
-
-void validate_offsets(const SequenceExtents& extents, int batch, const ExtentNames& names) {
-  const int32_t* offsets = extents.offsets;
-  if (offsets[0] < 0) refuse(names.offsets, "[0] is ", offsets[0], "; expected 0 or more");
-  for (int i = 0; i <= batch; ++i) {
-    const int previous = offsets[greater(i - 1, 0)];
-    if (offsets[i] < previous) {
-      refuse(names.offsets, "[", i, "] is ", offsets[i], "; expected at least ", previous,
-             ", the offset before it");
-    }
-    if (extents.packing == Packing::packed && offsets[i] > extents.capacity) {
-      refuse(names.offsets, "[", i, "] is ", offsets[i], "; expected at most ", extents.capacity,
-             ", the tokens in ", names.storage);
-    }
-    if (offsets[i] - previous > extents.capacity) {
-      refuse(names.offsets, "[", i, "] is ", offsets[i], ", a length of ", offsets[i] - previous,
-             "; expected a length of at most ", extents.capacity, ", the sequence's slots in ",
-             names.storage);
-    }
-  }
-}
-
-void validate_extents(const SequenceExtents& extents, int batch, const ExtentNames& names) {
-  if (extents.offsets != nullptr) validate_offsets(extents, batch, names);
-
-  SequenceExtents unpadded = extents;
-  unpadded.left_pad = nullptr;
-  for (int i = 0; i < batch; ++i) {
-    const Extent extent = unpadded[i];
-    if (extents.used != nullptr && extents.used[i] > extent.reserved) {
-      refuse(names.used, "[", i, "] is ", extents.used[i], "; expected at most ", extent.reserved,
-             ", the sequence's slots in ", names.storage);
-    }
-    if (extents.left_pad == nullptr) continue;
-    const int pad = extents.left_pad[i];
-    if (pad < 0) refuse("cache_leftpad[", i, "] is ", pad, "; expected 0 or more");
-    if (extent.length > 0 && pad > extent.length) {
-      refuse("cache_leftpad[", i, "] is ", pad, "; expected at most ", extent.length,
-             ", the sequence's used length");
-    }
-  }
-}
-
-void validate_pages(const Problem& problem, const Sequence& sequence) {
+void validate_live_pages(const Problem& problem, const Sequence& sequence) {
   const Range live = sequence.live_keys(problem);
-  const PageTable& table = problem.page_table;
-  const int first = table.page_size.quotient(sequence.key_offset + live.begin);
-  const int last = table.page_size.quotient(sequence.key_offset + live.end - 1);
-  for (int column = first; column <= last; ++column) {
-    const int page = table.locate(sequence.cache_row, column * table.page_size.value()).page;
-    if (!problem.k.holds(page)) {
-      refuse("page_table[", sequence.cache_row, ", ", column, "] is ", page, "; expected 0 to ",
-             problem.k.pages - 1, ", a page of k");
-    }
-  }
+  const Range slots{sequence.key_offset + live.begin, sequence.key_offset + live.end};
+  validate_pages(problem.page_table, sequence.cache_row, slots, problem.k, "k");
 }
 
 /// The page in which the prefix ends may be a copy of a sequence's own, so it is not compared.
@@ -122,7 +66,7 @@ void validate_contents(const Problem& problem) {
       refuse("cache_batch_idx[", i, "] is ", rows[i], "; expected 0 to ", problem.cache_rows - 1,
              ", a row of ", paged ? "page_table" : "k");
     }
-    if (paged) validate_pages(problem, read_sequence(problem, i));
+    if (paged) validate_live_pages(problem, read_sequence(problem, i));
   }
   validate_prefix(problem);
 }

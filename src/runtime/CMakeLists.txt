@@ -2,6 +2,7 @@ target_sources(pagewarp_core PRIVATE
   argument.cpp
   build_info.cpp
   cpu/instruction_set.cpp
+  ragged_arguments.cpp
   tensor.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE

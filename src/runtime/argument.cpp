@@ -148,6 +148,13 @@ void Argument::require_device_of(const Argument& other) const {
   }
 }
 
+void Argument::require_cpu(const char* feature) const {
+  if (device() != kCpu) {
+    refuse(name_, " is on ", device_text(device()), ", but ", feature,
+           " has no GPU kernel; expected a CPU tensor");
+  }
+}
+
 void Argument::require_aligned_data(int bytes) const {
   if (!is_aligned(tensor_->data, bytes)) {
     refuse(name_, " starts at address ", tensor_->data, "; expected data aligned to ", bytes,
@@ -202,6 +209,27 @@ bool Argument::has_vector_rows() const {
     if (byte_stride(axis) % kVectorBytes != 0) return false;
   }
   return (size(-1) == 1 || stride(-1) == 1) && is_aligned(tensor_->data, kVectorBytes);
+}
+
+void Argument::require_records(const char* format, int record_bytes) const {
+  require_dtype({DType::uint8, DType::float8_e4m3});
+  if (size(-1) != record_bytes) {
+    refuse(name_, " has records of ", size(-1), " bytes; expected ", record_bytes, " for ", format);
+  }
+}
+
+void Argument::require_gapless_pages() const {
+  require_contiguous_rows();
+  if (empty()) return;
+  if (size(1) > 1 && stride(1) != size(2)) {
+    refuse(name_, " has stride ", stride(1), " on axis 1; expected ", size(2),
+           ", since a page's scales follow all of its keys");
+  }
+  require_aligned_data(kVectorBytes);
+  if (stride(0) % kVectorBytes != 0) {
+    refuse(name_, " has stride ", stride(0), " on axis 0; expected a multiple of ", kVectorBytes,
+           ", so that pages are aligned");
+  }
 }
 
 void Argument::require_no_overlap() const {

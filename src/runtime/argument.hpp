@@ -17,6 +17,9 @@ namespace pagewarp {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int64_t kStrideLimitBytes = int64_t{1} << 40;  ///< A tensor map holds no more.
 
+/// A question about a call may come before its output is allocated.
+enum class Output { required, optional };
+
 /// Null for a value that names no type.
 const char* dtype_name(DType dtype);
 /// For a message: the name, or the number of a value that has none.
@@ -73,6 +76,8 @@ class Argument {
   void require_float32_or(DType other) const;
   void require_valid_device() const;
   void require_device_of(const Argument& other) const;
+  /// For a `feature` that only the CPU back end has.
+  void require_cpu(const char* feature) const;
 
   void require_aligned_data(int bytes) const;
   /// Every element has an aligned address, which 64-bit arithmetic reaches.
@@ -83,6 +88,11 @@ class Argument {
   void require_vector_rows() const;
   /// Whether the rows are contiguous and aligned, as `require_vector_rows` asks.
   bool has_vector_rows() const;
+  /// Bytes, of which the last axis holds one record of `format`.
+  void require_records(const char* format, int record_bytes) const;
+  /// For [pages, page_size, bytes], where the shape only counts a page's bytes: a page is one run
+  /// of them, and starts on a multiple of `kVectorBytes`.
+  void require_gapless_pages() const;
   /// For a tensor that is written: no two of its elements share an address.
   void require_no_overlap() const;
 

@@ -15,7 +15,9 @@ pytest.register_assert_rewrite(
     "support.packed_products",
     "support.products",
     "support.reference",
+    "support.selections",
     "support.server",
+    "support.sparse_cases",
 )
 
 # The same examples on every run. `--hypothesis-profile=soak` looks for new ones, and shrinks them.
@@ -32,6 +34,12 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // workers))
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def cpu():
+    """In place of `device`, for what has no GPU kernel."""
+    return "cpu"
 
 
 def pytest_runtest_setup(item):

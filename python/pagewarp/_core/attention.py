@@ -42,6 +42,8 @@ def attention(
     v_descale: Tensor | None = None,
     tree_mask: Tensor | None = None,
     tree_keys: int = 0,
+    block_indices: Tensor | None = None,
+    block_size: int = 0,
 ) -> Any:
     """Computes softmax(scale * q k^T) v for each sequence of a batch.
 
@@ -95,6 +97,10 @@ def attention(
         tree_mask: int64 [batch, tokens], or [tokens] if `q` is packed. A clear bit i of a query's
             word hides the i-th of its sequence's last `tree_keys` keys, on top of the other masks.
         tree_keys: 1 to 64, or 0 for as many as the sequence has queries, up to 64.
+        block_indices: For block-sparse attention, on the CPU only: int32
+            [batch, tokens, kv_heads or 1, top], or without the batch if `q` is packed. A query
+            sees only the blocks that it lists, on top of the other masks. -1 names none.
+        block_size: Block b is this many of the sequence's keys, from b * block_size on.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is
@@ -104,6 +110,6 @@ def attention(
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
         NotImplementedError: From the backward pass of a call with `page_table`,
-            `cache_batch_idx`, `qv`, `tree_mask`, FP8 or a width over 256, and from a double
-            backward.
+            `cache_batch_idx`, `qv`, `tree_mask`, `block_indices`, FP8 or a width over 256, and
+            from a double backward.
     """

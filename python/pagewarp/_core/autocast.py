@@ -45,6 +45,22 @@ def _attention(given: dict[str, Any], device: str) -> None:
     _cast(given, device, _ATTENTION_FACTORS, "sinks", fixed)
 
 
+def _sparse_attention(given: dict[str, Any], device: str) -> None:
+    """It has no float16, so queries over records become bfloat16 whatever autocast's type is."""
+    fixed = [x.dtype for x in (given["cache"], given.get("out")) if x is not None]
+    dtype = next((x for x in fixed if x in _FLOATS), torch.bfloat16)
+    for name in "q", "qv":
+        if given[name] is not None and given[name].dtype in _FLOATS:
+            given[name] = given[name].to(dtype)
+    if given["sinks"] is not None and given["sinks"].dtype in {*_NARROW} - {dtype}:
+        given["sinks"] = given["sinks"].float()
+
+
+def _select_keys(given: dict[str, Any], device: str) -> None:
+    if given["weights"].dtype in _NARROW:  # A projection under autocast gives autocast's type.
+        given["weights"] = given["weights"].float()
+
+
 def _grouped_mm(given: dict[str, Any], device: str) -> None:
     # Rows that took a multiple of 16 bytes may no longer.
     given["any_layout"] |= _cast(given, device, ("b", "a"), "bias", [])
@@ -84,6 +100,8 @@ def _register(operators: tuple[Any, ...], rule: Callable[[dict[str, Any], str], 
 
 
 _register(ops.ATTENTION, _attention)
+_register(ops.SPARSE_ATTENTION, _sparse_attention)
+_register(ops.SELECT_KEYS, _select_keys)
 _register(ops.GROUPED_MM, _grouped_mm)
 _register(ops.GROUPED_MM_PACKED, _grouped_mm_packed)
 _register(ops.MOE, _moe)

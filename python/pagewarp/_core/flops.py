@@ -47,9 +47,11 @@ def _scores(given: dict[str, Any]) -> int:
     pads, new = _read(given.get("cache_leftpad")) or [0] * batch, [0] * batch
     if given.get("new_k") is not None:
         new = _lengths(given["new_k"], batch, given["cu_seqlens_k_new"])
-    sizes = zip(queries, keys, new, pads, strict=True)
+    keys = [max(old + added - pad, 0) for old, added, pad in zip(keys, new, pads, strict=True)]
+    if (lists := given.get("block_indices")) is not None:
+        keys = [min(length, lists.shape[-1] * given["block_size"]) for length in keys]
     heads: int = q.shape[-2]
-    return heads * sum(rows * max(old + added - pad, 0) for rows, old, added, pad in sizes)
+    return heads * sum(rows * length for rows, length in zip(queries, keys, strict=True))
 
 
 def _attention(given: dict[str, Any]) -> Any:
@@ -60,6 +62,27 @@ def _attention(given: dict[str, Any]) -> Any:
 def _attention_backward(given: dict[str, Any]) -> Any:
     """The scores again, dQ and dK at the keys' width; dP and dV at the values'."""
     return 2 * _scores(given) * (3 * given["k"].shape[-1] + 2 * given["v"].shape[-1])
+
+
+def _sparse_attention(given: dict[str, Any]) -> Any:
+    """A list counts in full, since its unused entries are a mask."""
+    rows, heads, width = given["q"].shape
+    width += 0 if given["qv"] is None else ops.LATENT_DIM
+    keys = sum(slots.shape[1] for slots in ops.tensors_in((given["slots"], given["extra_slots"])))
+    return 2 * rows * heads * keys * (width + ops.LATENT_DIM)
+
+
+def _select_keys(given: dict[str, Any]) -> Any:
+    q, cache, offsets, lengths = (given[x] for x in ("q", "cache", "cu_seqlens_q", "row_lengths"))
+    batch = int(q.shape[0] if offsets is None else offsets.shape[0] - 1)
+    queries, capacity = _lengths(q, batch, offsets), given["page_table"].shape[1] * cache.shape[1]
+    if lengths is not None and (seen := _read(lengths.flatten())) is not None:
+        first = (_read(offsets) or [0])[0]
+        pairs = sum(max(length, 0) for length in seen[first : first + sum(queries)])
+    else:
+        keys = _read(given["seqused_k"]) or [capacity] * batch
+        pairs = sum(rows * max(length, 0) for rows, length in zip(queries, keys, strict=True))
+    return 2 * pairs * q.shape[-2] * q.shape[-1]
 
 
 def _in_groups(size: int, offs: Tensor) -> int:
@@ -116,6 +139,8 @@ def _register(operators: tuple[Any, ...], formula: Callable[[dict[str, Any]], An
 
 _register(ops.ATTENTION, _attention)
 _register(ops.ATTENTION_BACKWARD, _attention_backward)
+_register(ops.SPARSE_ATTENTION, _sparse_attention)
+_register(ops.SELECT_KEYS, _select_keys)
 _register(ops.GROUPED_MM, _grouped_mm)
 _register(ops.GROUPED_MM_PACKED, _grouped_mm_packed)
 _register(ops.MOE, _moe)

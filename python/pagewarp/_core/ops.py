@@ -15,6 +15,8 @@ from pagewarp._core import options
 
 LIBRARY = torch.library.Library("pagewarp", "FRAGMENT")
 
+LATENT_DIM = 512  # Of the values in `sparse_attention`.
+
 # Those that compute on tensors, as against those that answer a question.
 COMPUTING: list[Any] = []
 
@@ -156,6 +158,18 @@ def _fake_moe_gradients(**given: Any) -> tuple[Tensor, ...]:
     return (*map(gradient, MOE_GRADIENTS),)
 
 
+def _fake_sparse_out(q: Tensor, **_: object) -> Tensor:
+    return q.new_empty((*q.shape[:-1], LATENT_DIM))
+
+
+def _fake_sparse_out_and_lse(**given: Any) -> tuple[Tensor, Tensor]:
+    return _fake_sparse_out(**given), _fake_lse(**given)
+
+
+def _fake_selection(q: Tensor, top: int, **_: object) -> Tensor:
+    return q.new_empty((*q.shape[:-2], top), dtype=torch.int32)
+
+
 def _empty_part(parts: list[Tensor], stacked: bool, dtype: torch.dtype | None = None) -> Tensor:
     return parts[0].new_empty(parts[0].shape[1 if stacked else 0 :], dtype=dtype)
 
@@ -203,6 +217,10 @@ moe_for_backward = _operator("moe_for_backward", _fake_moe_for_backward)
 moe_backward = _operator("moe_backward", _fake_moe_gradients)
 pack_experts = _operator("pack_experts", _fake_packed)
 plan = _operator("plan")
+select_keys = _operator("select_keys", _fake_selection)
+select_keys_out = _operator("select_keys_out")
+sparse_attention = _operator("sparse_attention", _fake_sparse_out_and_lse)
+sparse_attention_out = _operator("sparse_attention_out", _fake_lse)
 describe_attention = _query("describe_attention")
 attention_backward_workspace_bytes = _query("attention_backward_workspace_bytes")
 
@@ -215,6 +233,8 @@ ATTENTION_BACKWARD = attention_backward, attention_backward_out
 GROUPED_MM = grouped_mm, grouped_mm_out
 GROUPED_MM_PACKED = grouped_mm_packed, grouped_mm_packed_out
 MOE = moe, moe_out, moe_for_backward
+SELECT_KEYS = select_keys, select_keys_out
+SPARSE_ATTENTION = sparse_attention, sparse_attention_out
 
 # The arguments whose gradients `moe_backward` returns, in its order.
 MOE_GRADIENTS = "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"

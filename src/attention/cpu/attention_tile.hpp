@@ -1,4 +1,4 @@
-// One work item on one thread.
+// One work item on one thread, over the keys that a source gives it.
 //
 // The first product is taken transposed, keys · queriesᵀ, so that the only tile to transpose is
 // the queries', once. Every step covers just the rows and keys that exist, the rows rounded up to a
@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 
+#include "attention/cpu/key_block.hpp"
 #include "attention/cpu/output.hpp"
 #include "attention/cpu/row_state.hpp"
 #include "attention/cpu/softmax.hpp"
@@ -17,10 +18,6 @@
 #include "runtime/cpu/tile_product.hpp"
 
 namespace pagewarp::cpu {
-
-/// Multiples of the product's patch on every machine.
-inline constexpr int kTileRows = 96;
-inline constexpr int kBlockKeys = 96;
 
 /// A thread's float32 tiles, with any contents. An item touches only as much as it needs.
 struct alignas(64) TileStorage {
@@ -39,10 +36,10 @@ class AttentionTile {
   AttentionTile(const Problem& problem, const States& states, TileStorage& storage)
       : problem_(problem), states_(states), storage_(storage) {}
 
-  void run(const WorkItem& item) {
+  void run(const WorkItem& item, KeySource auto source) {
     item_ = item;
     rows_ = clamped(item.used_rows(problem_), 0, kTileRows);
-    if (rows_ > 0) attend();
+    if (rows_ > 0) attend(source);
     store();
   }
 
@@ -58,24 +55,22 @@ class AttentionTile {
   Tile logits() const { return {storage_.logits.data(), padded_rows()}; }
   Tile output() const { return {storage_.output.data(), padded_stride(problem_.v.width)}; }
 
-  DType stored_type(bool fp8) const { return fp8 ? DType::float8_e4m3 : problem_.dtype; }
+  int width_of(Operand operand) const {
+    return operand == Operand::keys ? problem_.k.width : problem_.v.width;
+  }
 
   float factor(const Descale& descale) const {
     return descale.data == nullptr ? 1 : *descale.at(item_.sequence.entry, item_.kv_head);
   }
 
-  void attend() {
+  void attend(KeySource auto& source) {
     start_rows();
-    const Range seen{item_.visible(problem_, 0).begin, item_.visible(problem_, rows_ - 1).end};
-    for (int block = item_.blocks.begin; block < item_.blocks.end; ++block) {
-      const Range keys{greater(block * kBlockKeys, seen.begin),
-                       lesser((block + 1) * kBlockKeys, seen.end)};
-      if (keys.empty()) continue;
-      compute_logits(keys);
+    while (const int keys = source.advance()) {
+      compute_logits(source, keys);
       if (problem_.softcap > 0) cap_logits(keys);
-      if (!item_.unmasked_blocks.contains(block)) mask_logits(keys);
-      softmax_.update(logits(), keys.size(), padded_rows());
-      if (!problem_.is_latent()) load_block(problem_.v, keys);
+      source.mask(logits());
+      softmax_.update(logits(), keys, padded_rows());
+      if (!problem_.is_latent()) load_block(source, Operand::values, keys);
       add_values(keys);
     }
     if (problem_.v_descale.data != nullptr) scale_output(factor(problem_.v_descale));
@@ -93,91 +88,67 @@ class AttentionTile {
     // The lanes past the last row are computed and dropped. Zeros keep them off any slow path.
     std::fill(tile.row(0), tile.row(width), 0.F);
 
+    const DType dtype = problem_.fp8_queries ? DType::float8_e4m3 : problem_.dtype;
     float* query = storage_.block.data();
     for (int row = 0; row < rows_; ++row) {
-      read_row(query, item_.query_in(tensor, problem_, row), stored_type(problem_.fp8_queries),
-               width);
+      read_row(query, item_.query_in(tensor, problem_, row), dtype, width);
       for (int column = 0; column < width; ++column) tile.row(column)[row] = query[column];
     }
   }
 
   /// Copying costs little beside the products, and leaves them one layout and one type to read.
-  void load_block(const PagedTensor& tensor, Range keys) const {
-    const Tile tile = block_tile(tensor.width);
-    const Sequence& sequence = item_.sequence;
-    for (int key = keys.begin; key < keys.end; ++key) {
-      const Slot slot = problem_.page_table.locate(sequence.cache_row, sequence.key_offset + key);
-      read_padded_row(tile.row(key - keys.begin), tensor.row(slot, item_.kv_head),
-                      stored_type(problem_.fp8_cache), tensor.width, kLanes);
+  Tile load_block(const KeySource auto& source, Operand operand, int keys) const {
+    const int width = width_of(operand);
+    const Tile tile = block_tile(width);
+    for (int key = 0; key < keys; ++key) {
+      source.read(operand, key, tile.row(key));
+      std::fill(tile.row(key) + width, tile.row(key) + round_up(width, kLanes), 0.F);
     }
+    return tile;
   }
 
   /// The scale is applied here and not inside the exponential: fused with the subtraction of the
   /// maximum, it would leave a rounding error that overflows the exponential for huge logits.
-  void compute_logits(Range keys) const {
-    const float scale = problem_.scale * factor(problem_.q_descale) * factor(problem_.k_descale);
-    multiply_block(problem_.k, keys, queries(),
-                   [tile = logits(), scale](int key, int row, Floats dots) {
-                     V::store(tile.row(key) + row, dots * scale);
-                   });
+  void compute_logits(const KeySource auto& source, int keys) const {
+    const float q_scale = problem_.scale * factor(problem_.q_descale);
+    multiply_block(
+        source, Operand::keys, keys, queries(),
+        [tile = logits(), scale = q_scale * factor(problem_.k_descale)](
+            int key, int row, Floats dots) { V::store(tile.row(key) + row, dots * scale); });
     if (!problem_.is_latent()) return;
+    const Descale& descale = problem_.keys_hold_values ? problem_.k_descale : problem_.v_descale;
     // This leaves the values in the block, for `add_values`.
-    multiply_block(problem_.v, keys, latent_queries(),
-                   [tile = logits(), scale](int key, int row, Floats dots) {
-                     float* slot = tile.row(key) + row;
-                     V::store(slot, V::load(slot) + dots * scale);
-                   });
+    multiply_block(
+        source, Operand::values, keys, latent_queries(),
+        [tile = logits(), scale = q_scale * factor(descale)](int key, int row, Floats dots) {
+          float* slot = tile.row(key) + row;
+          V::store(slot, V::load(slot) + dots * scale);
+        });
   }
 
   template <class Finish>
-  void multiply_block(const PagedTensor& tensor, Range keys, Tile columns, Finish finish) const {
-    load_block(tensor, keys);
-    multiply<Machine>(as_stored(block_tile(tensor.width)), columns,
-                      {.rows = keys.size(), .columns = padded_rows(), .depth = tensor.width},
-                      finish);
+  void multiply_block(const KeySource auto& source, Operand operand, int keys, Tile columns,
+                      Finish finish) const {
+    multiply<Machine>(as_stored(load_block(source, operand, keys)), columns,
+                      {.rows = keys, .columns = padded_rows(), .depth = width_of(operand)}, finish);
   }
 
-  void cap_logits(Range keys) const {
+  void cap_logits(int keys) const {
     const float cap = problem_.softcap;
     const Tile tile = logits();
-    for (float* slot = tile.row(0); slot < tile.row(keys.size()); slot += kLanes) {
+    for (float* slot = tile.row(0); slot < tile.row(keys); slot += kLanes) {
       V::store(slot, cap * V::tanh(V::load(slot) / cap));
     }
   }
 
-  void mask_logits(Range keys) const {
-    const Tile tile = logits();
-    for (int row = 0; row < rows_; ++row) {
-      const auto hide = [&](int begin, int end) {
-        for (int key = begin; key < end; ++key) tile.row(key - keys.begin)[row] = kMinusInfinity;
-      };
-      const Range seen = item_.visible(problem_, row);
-      hide(keys.begin, lesser(seen.begin, keys.end));
-      hide(greater(seen.end, keys.begin), keys.end);
-    }
-    if (problem_.tree.words != nullptr) mask_tree(keys);
-  }
-
-  void mask_tree(Range keys) const {
-    const Tile tile = logits();
-    const int first = problem_.tree.first_key(item_.sequence.queries.length, item_.sequence.keys);
-    for (int row = 0; row < rows_; ++row) {
-      const uint64_t word = problem_.tree.word(item_.locate(problem_, row).slot);
-      for (int key = greater(first, keys.begin); key < keys.end; ++key) {
-        if ((word >> (key - first) & 1) == 0) tile.row(key - keys.begin)[row] = kMinusInfinity;
-      }
-    }
-  }
-
   /// A block is summed apart and then added, so rounding grows with the blocks and not the keys.
-  void add_values(Range keys) const {
-    multiply<Machine>(
-        transposed(logits()), block_tile(problem_.v.width),
-        {.rows = rows_, .columns = round_up(problem_.v.width, kLanes), .depth = keys.size()},
-        [tile = output(), this](int row, int column, Floats sums) {
-          float* slot = tile.row(row) + column;
-          V::store(slot, V::load(slot) * softmax_.rescale(row) + sums);
-        });
+  void add_values(int keys) const {
+    multiply<Machine>(transposed(logits()), block_tile(problem_.v.width),
+                      {.rows = rows_, .columns = round_up(problem_.v.width, kLanes), .depth = keys},
+                      [tile = output(), this](int row, int column, Floats sums) {
+                        float* slot = tile.row(row) + column;
+                        V::store(slot, V::load(slot) * softmax_.rescale(row) + sums);
+                      });
   }
 
   void scale_output(float scale) const {

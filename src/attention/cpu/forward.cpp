@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "attention/cpu/attention_tile.hpp"
+#include "attention/cpu/key_range.hpp"
 #include "attention/cpu/output.hpp"
 #include "attention/cpu/plan.hpp"
 #include "runtime/cpu/crew.hpp"
@@ -40,11 +41,14 @@ void run_pass(Plan& plan, const States& states, InstructionSet set) {
   {
     run_with(set, [&]<class Machine>(Machine) {
       AttentionTile<Machine> tile(plan.problem(), states, crew.storage());
+      const auto run = [&](const WorkItem& item) {
+        tile.run(item, KeyRange(plan.problem(), item));
+      };
       crew.take_jobs([&](int64_t job) {
         if (job < plan.stream_k_clusters()) {
-          plan.walk_range(static_cast<int>(job), 0, [&](const WorkItem& item) { tile.run(item); });
+          plan.walk_range(static_cast<int>(job), 0, run);
         } else {
-          tile.run(plan.item_at(job - plan.stream_k_clusters(), 0));
+          run(plan.item_at(job - plan.stream_k_clusters(), 0));
         }
       });
     });

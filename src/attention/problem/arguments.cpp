@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
 #include <limits>
 
 #include "attention/problem/common_arguments.hpp"
 #include "attention/problem/descale.hpp"
+#include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
 
 namespace pagewarp {
@@ -45,16 +45,7 @@ PagedTensor as_paged(const Argument& tensor, const Layout& layout, int max_width
                           .tokens = layout.tokens,
                           .max_tokens = kMaxTokens,
                           .max_heads = kMaxQueryRows,
-                          .max_width = tensor.is_fp8() ? kMaxFp8HeadDim : max_width});
-}
-
-/// Cuts the first `width` columns off `tensor`, and returns them.
-PagedTensor cut_columns(PagedTensor& tensor, int width, DType dtype) {
-  PagedTensor first = tensor;
-  first.width = width;
-  tensor.width -= width;
-  if (tensor.has_rows()) tensor.data += ptrdiff_t{width} * element_bytes(dtype);
-  return first;
+                          .max_width = max_width});
 }
 
 /// Fills a Problem in steps, each of which checks its arguments against what is already there.
@@ -71,7 +62,7 @@ class ProblemBuilder {
     if (args_.tree_mask || args_.tree_keys != 0) read_tree();
     if (output == Output::required || args_.out) read_out();
     if (args_.lse) read_lse();
-    if (args_.sinks) read_sinks();
+    if (args_.sinks) read_sinks({"sinks", args_.sinks}, q_, problem_);
     read_scalars();
     if (args_.shared_prefix_len != 0) read_shared_prefix();
     read_scheduling();
@@ -98,7 +89,15 @@ class ProblemBuilder {
            k.size(-1) <= v.size(-1) + kMaxLatentKeyDim;
   }
 
-  int max_key_width() const { return kMaxHeadDim + (keys_hold_values() ? kMaxLatentKeyDim : 0); }
+  bool is_latent() const { return args_.qv || keys_hold_values(); }
+
+  int max_value_width(const Argument& tensor) const {
+    return tensor.is_fp8() && !is_latent() ? kMaxFp8HeadDim : kMaxHeadDim;
+  }
+
+  int max_key_width(const Argument& tensor) const {
+    return max_value_width(tensor) + (keys_hold_values() ? kMaxLatentKeyDim : 0);
+  }
 
   void require_like_q(const Argument& tensor) const {
     tensor.require_dtype_of(q_);
@@ -119,26 +118,20 @@ class ProblemBuilder {
     problem_.fp8_queries = q_.is_fp8();
     if (!problem_.fp8_queries) q_.require_product_dtype();
     problem_.dtype = out_dtype(q_.dtype());
-    if (!problem_.fp8_queries && q_.size(-1) > max_key_width()) {
+    if (problem_.fp8_queries && is_latent()) {
+      refuse("q has dtype float8_e4m3; expected bfloat16 or float16 for latent attention");
+    }
+    if (!problem_.fp8_queries && q_.size(-1) > max_key_width(q_)) {
       refuse("q has head dimension ", q_.size(-1), "; expected a multiple of 8 from 8 to ",
              kMaxHeadDim, ", or up to ", kMaxLatentKeyDim,
              " more than v where v is a view of the first columns of k");
     }
-    problem_.q = as_paged(q_, query_layout(), max_key_width());
-    if (q_.size(-3) * q_.size(-2) > kMaxQueryRows) {
-      refuse("q has ", q_.size(-3), " tokens of ", q_.size(-2), " heads; expected at most ",
-             kMaxQueryRows, " tokens times heads");
-    }
+    problem_.q = as_paged(q_, query_layout(), max_key_width(q_));
+    require_query_rows(q_);
 
-    problem_.batch = problem_.q.pages;
-    problem_.queries.capacity = problem_.q.page_size;
-    if (packed_queries()) {
-      const Argument offsets("cu_seqlens_q", args_.cu_seqlens_q);
-      offsets.require_rank(1, "[batch + 1]");
-      problem_.batch = offsets.require_size(0, "entries", 1, kMaxSequences + 1) - 1;
-      problem_.queries.packing = Packing::packed;
-      problem_.queries.offsets = indices(offsets);
-    }
+    const Queries queries = as_queries(problem_.q, {"cu_seqlens_q", args_.cu_seqlens_q}, q_);
+    problem_.batch = queries.batch;
+    problem_.queries = queries.extents;
     problem_.queries.used = per_sequence({"seqused_q", args_.seqused_q});
   }
 
@@ -167,7 +160,7 @@ class ProblemBuilder {
     if (k.size(-1) != problem_.q.width) {
       refuse("k has head dimension ", k.size(-1), "; expected ", problem_.q.width, ", as q has");
     }
-    problem_.k = as_paged(k, layout, max_key_width());
+    problem_.k = as_paged(k, layout, max_key_width(k));
     if (problem_.q.heads % problem_.k.heads != 0) {
       refuse("q has ", problem_.q.heads, " heads; expected a multiple of the ", problem_.k.heads,
              " heads of k");
@@ -179,19 +172,18 @@ class ProblemBuilder {
     v.require_shape_but_width(k, v.size(-1), "that of k, with any head dimension");
     v.require_dtype_of(problem_.fp8_cache ? k : q_);
     v.require_device_of(q_);
-    problem_.v = as_paged(v, layout);
+    problem_.v = as_paged(v, layout, max_value_width(v));
   }
 
   void read_latent() {
-    if (keys_hold_values()) {
+    if (problem_.fp8_cache && is_latent()) q_.require_cpu("latent attention over an FP8 cache");
+    problem_.keys_hold_values = keys_hold_values();
+    if (problem_.keys_hold_values) {
       problem_.qv = cut_columns(problem_.q, problem_.v.width, problem_.dtype);
-      cut_columns(problem_.k, problem_.v.width, problem_.dtype);
+      cut_columns(problem_.k, problem_.v.width, args_.k.dtype);
     }
     const Argument qv("qv", args_.qv);
     if (!qv) return;
-    if (problem_.fp8_cache) {
-      refuse("qv is given with a float8_e4m3 k; expected bfloat16 or float16 for latent attention");
-    }
     if (problem_.k.width > kMaxLatentKeyDim) {
       refuse("qv is given, and k has head dimension ", problem_.k.width, "; expected at most ",
              kMaxLatentKeyDim, " for latent attention");
@@ -290,24 +282,10 @@ class ProblemBuilder {
     lse.require_no_overlap();
   }
 
-  void read_sinks() {
-    const Argument sinks("sinks", args_.sinks);
-    sinks.require_shape({problem_.q.heads}, "[heads]");
-    sinks.require_float32_or(problem_.dtype);
-    sinks.require_device_of(q_);
-    sinks.require_contiguous_rows();
-    problem_.sinks = sinks.data<const void>();
-    problem_.sinks_dtype = sinks.dtype();
-  }
-
   void read_scalars() {
     problem_.mask = make_mask(args_.window, args_.chunk);
     if (args_.causal) problem_.mask.right = 0;
-    problem_.scale = args_.scale.value_or(
-        static_cast<float>(1 / std::sqrt(problem_.q.width + problem_.qv.width)));
-    if (!std::isfinite(problem_.scale)) {
-      refuse("scale is ", problem_.scale, "; expected a finite number");
-    }
+    problem_.scale = checked_scale(args_.scale, problem_.q.width + problem_.qv.width);
     problem_.softcap = args_.softcap;
     if (!std::isfinite(args_.softcap) || args_.softcap < 0) {
       refuse("softcap is ", args_.softcap, "; expected a finite positive number, or 0 for none");

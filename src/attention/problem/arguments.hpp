@@ -8,9 +8,6 @@
 
 namespace pagewarp {
 
-/// A question about a call may come before its output is allocated.
-enum class Output { required, optional };
-
 Problem make_problem(const AttentionArgs& args, Output output);
 
 gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr);

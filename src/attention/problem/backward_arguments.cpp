@@ -61,6 +61,10 @@ Problem make_differentiable_problem(const AttentionArgs& forward, Output output)
   }
   if (forward.qv) refuse("qv is given, which has no backward pass; expected none");
   if (forward.tree_mask) refuse("tree_mask is given, which has no backward pass; expected none");
+  if (forward.block_indices || forward.block_size != 0) {
+    refuse(forward.block_indices ? "block_indices" : "block_size",
+           " is given, which has no backward pass; expected none");
+  }
   AttentionArgs plain = forward;
   plain.max_seqlen_q = 0;
   plain.shared_prefix_len = 0;

@@ -1,6 +1,8 @@
 #include "attention/problem/common_arguments.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <cstddef>
 
 #include "runtime/refuse.hpp"
 
@@ -33,12 +35,34 @@ Mask make_mask(Window window, int64_t chunk) {
   return mask;
 }
 
-void require_one_per_token(const Argument& tensor, const Argument& tokens) {
-  if (tokens.rank() == 3) {
-    tensor.require_shape({tokens.size(0)}, "[tokens]");
-  } else {
-    tensor.require_shape({tokens.size(0), tokens.size(1)}, "[batch, tokens]");
+float checked_scale(std::optional<float> scale, int width) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(width));
+  if (!std::isfinite(*scale)) refuse("scale is ", *scale, "; expected a finite number");
+  return *scale;
+}
+
+void require_query_rows(const Argument& q) {
+  if (q.size(-3) * q.size(-2) > kMaxQueryRows) {
+    refuse("q has ", q.size(-3), " tokens of ", q.size(-2), " heads; expected at most ",
+           kMaxQueryRows, " tokens times heads");
   }
+}
+
+PagedTensor cut_columns(PagedTensor& tensor, int width, DType dtype) {
+  PagedTensor first = tensor;
+  first.width = width;
+  tensor.width -= width;
+  if (tensor.has_rows()) tensor.data += ptrdiff_t{width} * element_bytes(dtype);
+  return first;
+}
+
+void read_sinks(const Argument& sinks, const Argument& q, Problem& problem) {
+  sinks.require_shape({problem.q.heads}, "[heads]");
+  sinks.require_float32_or(problem.dtype);
+  sinks.require_device_of(q);
+  sinks.require_contiguous_rows();
+  problem.sinks = sinks.data<const void>();
+  problem.sinks_dtype = sinks.dtype();
 }
 
 LseTensor as_lse(const Argument& lse, const Argument& q) {

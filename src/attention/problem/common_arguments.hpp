@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "attention/problem/problem.hpp"
 #include "pagewarp/attention.hpp"
@@ -13,8 +14,17 @@ void require_tree_keys(int64_t tree_keys);
 
 Mask make_mask(Window window, int64_t chunk);
 
-/// The shape of a tensor with an element for each token of `tokens`, which has rank 3 or 4.
-void require_one_per_token(const Argument& tensor, const Argument& tokens);
+/// The given scale, or the default for keys of `width`.
+float checked_scale(std::optional<float> scale, int width);
+
+/// Holds a sequence's tokens times the heads of `q` to their limit.
+void require_query_rows(const Argument& q);
+
+/// Cuts the first `width` columns off `tensor`, and returns them.
+PagedTensor cut_columns(PagedTensor& tensor, int width, DType dtype);
+
+/// Checks `sinks` against the problem's `q`, and gives them to it.
+void read_sinks(const Argument& sinks, const Argument& q, Problem& problem);
 
 /// Checks a tensor that has a float for each row of `q`, which has been checked.
 LseTensor as_lse(const Argument& lse, const Argument& q);

@@ -8,17 +8,16 @@
 #include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/device/sequence_extents.hpp"
 #include "pagewarp/tensor.hpp"
+#include "runtime/batch_limits.hpp"
 
 namespace pagewarp {
 
-// Within these limits, positions, rows and one sequence's work ids fit in an int.
-inline constexpr int kMaxSequences = 1 << 22;
-inline constexpr int kMaxTokens = 1 << 28;     ///< Of a sequence, or of a packed tensor.
-inline constexpr int kMaxQueryRows = 1 << 30;  ///< The same tokens, times the query heads.
+/// Up to `kMaxTokens` tokens, times the query heads. One sequence's work ids then fit in an int.
+inline constexpr int kMaxQueryRows = 1 << 30;
 /// Of a `Problem`'s k and v. Latent keys are split into `k` and `v`, and so may be wider.
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxLatentKeyDim = 64;  ///< Of `k`, beside a `qv`.
-inline constexpr int kMaxFp8HeadDim = 256;
+inline constexpr int kMaxFp8HeadDim = 256;   ///< Except in latent attention.
 inline constexpr int kMaxBackwardHeadDim = 256;
 inline constexpr int kMaxTreeKeys = 64;
 inline constexpr int kStartHints = 128;
@@ -79,6 +78,8 @@ struct Problem {
   DType dtype = DType::bfloat16;  ///< Of `out`, and of whatever is not FP8.
   bool fp8_cache = false;         ///< k and v are e4m3, with widths that are multiples of 16.
   bool fp8_queries = false;  ///< So is q. Only with such a cache, and `dtype` is then bfloat16.
+  /// The caller's `v` is the first columns of its `k`, so qv·v takes `k_descale`.
+  bool keys_hold_values = false;
   int batch = 0;
   Divisor group{};        ///< The GQA group size: query heads for each KV head.
   Divisor q_page_size{};  ///< Set for the prefix's pass, whose rows run on from page to page.
@@ -91,7 +92,7 @@ struct Problem {
   PagedTensor out{};
   LseTensor lse{};
   /// Latent attention (MLA) adds qv·v to the scores. Its width is that of `v`, or 0 without it.
-  /// Never FP8.
+  /// The queries are then not FP8.
   PagedTensor qv{};
   Descale q_descale{};  ///< The three are set only with an FP8 cache.
   Descale k_descale{};

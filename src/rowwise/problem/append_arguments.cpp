@@ -1,12 +1,11 @@
 #include "rowwise/problem/append_arguments.hpp"
 
-#include <algorithm>
 #include <limits>
 
-#include "attention/problem/common_arguments.hpp"
 #include "attention/problem/descale.hpp"
 #include "attention/problem/problem.hpp"
 #include "rowwise/problem/strip_tensor.hpp"
+#include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
 
 namespace pagewarp {
@@ -139,16 +138,12 @@ class AppendBuilder {
   }
 
   void read_page_table() {
-    const Argument table("page_table", args_.page_table);
-    table.require_rank(2, "[rows, pages per row]");
-    problem_.cache_rows =
-        table.require_size(0, "rows", args_.cache_batch_idx ? 0 : problem_.batch, kMaxInt);
-    const int page_size = problem_.keys.target.page_size;
-    const Divisor divisor(std::max(page_size, 1));
-    problem_.capacity =
-        page_size * table.require_size(1, "pages in a row", 0, divisor.quotient(kMaxTokens));
-    problem_.page_table = {
-        .ids = index_data(table, k_), .row_stride = table.stride(0), .page_size = divisor};
+    const CheckedPageTable checked =
+        as_page_table({"page_table", args_.page_table}, k_,
+                      args_.cache_batch_idx ? 0 : problem_.batch, problem_.keys.target.page_size);
+    problem_.page_table = checked.table;
+    problem_.cache_rows = checked.rows;
+    problem_.capacity = checked.capacity;
   }
 
   void read_rotary() {

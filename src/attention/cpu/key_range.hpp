@@ -1,0 +1,63 @@
+// Dense attention's source of tiles: a work item's run of key blocks, with its mask.
+#pragma once
+
+#include "attention/cpu/key_block.hpp"
+#include "attention/cpu/row_state.hpp"
+#include "attention/schedule/work_item.hpp"
+
+namespace pagewarp::cpu {
+
+class KeyRange {
+ public:
+  KeyRange(const Problem& problem, const WorkItem& item)
+      : problem_(problem),
+        item_(item),
+        rows_(clamped(item.used_rows(problem), 0, kTileRows)),
+        block_(item.blocks.begin - 1) {}
+
+  int advance() {
+    const Range seen{item_.visible(problem_, 0).begin, item_.visible(problem_, rows_ - 1).end};
+    while (++block_ < item_.blocks.end) {
+      keys_ = {greater(block_ * kBlockKeys, seen.begin),
+               lesser((block_ + 1) * kBlockKeys, seen.end)};
+      if (!keys_.empty()) return keys_.size();
+    }
+    return 0;
+  }
+
+  void read(Operand operand, int key, float* row) const {
+    read_sequence_key(problem_, item_, operand, keys_.begin + key, row);
+  }
+
+  void mask(Tile logits) const {
+    if (item_.unmasked_blocks.contains(block_)) return;
+    for (int row = 0; row < rows_; ++row) {
+      const auto hide = [&](int begin, int end) {
+        for (int key = begin; key < end; ++key) logits.row(key - keys_.begin)[row] = kMinusInfinity;
+      };
+      const Range seen = item_.visible(problem_, row);
+      hide(keys_.begin, lesser(seen.begin, keys_.end));
+      hide(greater(seen.end, keys_.begin), keys_.end);
+    }
+    if (problem_.tree.words != nullptr) mask_tree(logits);
+  }
+
+ private:
+  void mask_tree(Tile logits) const {
+    const int first = problem_.tree.first_key(item_.sequence.queries.length, item_.sequence.keys);
+    for (int row = 0; row < rows_; ++row) {
+      const uint64_t word = problem_.tree.word(item_.locate(problem_, row).slot);
+      for (int key = greater(first, keys_.begin); key < keys_.end; ++key) {
+        if ((word >> (key - first) & 1) == 0) logits.row(key - keys_.begin)[row] = kMinusInfinity;
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const WorkItem& item_;
+  int rows_;
+  int block_;
+  Range keys_{};
+};
+
+}  // namespace pagewarp::cpu
