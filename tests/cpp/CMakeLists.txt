@@ -23,11 +23,13 @@ add_executable(pagewarp_host_tests
   attention/schedule/schedule_test.cpp
   attention/schedule/start_hints_test.cpp
   attention/sm90/choice_test.cpp
+  attention/sparse_test.cpp
   attention/validate_test.cpp
   gemm/grouped_list_test.cpp
   gemm/grouped_mm_test.cpp
   gemm/sm90/choice_test.cpp
   gemm/sm90/tiling_test.cpp
+  indexer/select_keys_test.cpp
   moe/backward_test.cpp
   moe/moe_test.cpp
   rowwise/append_test.cpp
@@ -49,6 +51,8 @@ add_executable(pagewarp_mirror_tests
   ${PROJECT_SOURCE_DIR}/src/rowwise/validate.cpp
   ${PROJECT_SOURCE_DIR}/src/attention/validate.cpp
   ${PROJECT_SOURCE_DIR}/src/gemm/validate.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/argument.cpp
+  ${PROJECT_SOURCE_DIR}/src/runtime/ragged_arguments.cpp
   ${PROJECT_SOURCE_DIR}/src/attention/schedule/schedule.cpp)
 target_include_directories(pagewarp_mirror_tests PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(pagewarp_mirror_tests PRIVATE pagewarp::device)

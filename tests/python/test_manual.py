@@ -36,7 +36,8 @@ HOST_INCLUDE = re.compile(r"^#include <pagewarp/\w+\.hpp>$", re.MULTILINE)
 GIVEN = """
 pagewarp::Tensor q, k, v, out, lse, grad_out, grad_q, grad_k, grad_v, x, weights, y, offs, sizes,
     a_addresses, a_strides, b_addresses, b_strides, out_addresses, out_strides, codes, scales,
-    packed_down, ids, gate_up, down, preactivation, grad_x;
+    packed_down, ids, gate_up, down, preactivation, grad_x, index_q, index_cache, cache, slots,
+    table, lengths;
 pagewarp::Device device;
 pagewarp::Workspace workspace;
 void *device_memory, *device_scratch, *stream;

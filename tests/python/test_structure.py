@@ -85,6 +85,7 @@ def test_the_source_has_no_folder_cycle():
         ("runtime", "gemm"),
         ("gemm", "attention"),
         ("moe", "attention"),
+        ("indexer", "attention"),
         ("attention", "gemm"),
         ("attention/sm90/decode", "attention/sm90/general"),
         ("attention/sm90/general", "attention/sm90/decode"),

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -121,8 +122,8 @@ TEST(CAbi, PassesDescalesAndATree) {
   EXPECT_EQ(lse.get({0, 0, 0}), 0.25 * 0.5 * 3 * 16);
 
   args.qv = args.q;
-  EXPECT_EQ(pagewarp_attention(&args, nullptr, 0, nullptr), PAGEWARP_INVALID_ARGUMENT);
-  expect_start(pagewarp_last_error(), "qv is given with a float8_e4m3 k");
+  ASSERT_EQ(pagewarp_attention(&args, nullptr, 0, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_FLOAT_EQ(lse.get({0, 0, 0}), 0.5 * (3 + 5) * 16 / std::sqrt(32));
   args.tree_keys = (int64_t{1} << 32) + 2;
   EXPECT_EQ(pagewarp_attention(&args, nullptr, 0, nullptr), PAGEWARP_INVALID_ARGUMENT);
   expect_start(pagewarp_last_error(), "tree_keys is 4294967298");

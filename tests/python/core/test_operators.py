@@ -11,6 +11,8 @@ from pagewarp._core import ops
 from support.experts import random_layer
 from support.memory import int32, randn, random_qkv
 from support.packed_products import random_product
+from support.selections import Selection
+from support.sparse_cases import Keys, SparseCall
 
 
 def arguments_for(operator, case):
@@ -96,6 +98,16 @@ def planning(device):
     return {"seqused_k": used, "out": pagewarp.plan(used), "queries": 1, "group_size": 2}
 
 
+def selecting(device):
+    call = Selection(device, ((2, 70), (1, 5)), 8)
+    return call.arguments | {"out": call.run() * 0}
+
+
+def attending_sparsely(device):
+    call = SparseCall(device, Keys((9, 0)), Keys((3, 5), unused="counts"), form="ds-v4", width=512)
+    return call.arguments | {"cache_format": 2, "return_lse": True, "out": call.run() * 0}
+
+
 def tracked(case, *names):
     def with_leaves(device):
         given = case(device)
@@ -143,8 +155,13 @@ CASES = {
     "plan": planning,
     "plan_size": nothing,
     "refuse_backward": an_unused_result,
+    "select_keys": selecting,
+    "select_keys_out": selecting,
+    "sparse_attention": attending_sparsely,
+    "sparse_attention_out": attending_sparsely,
     "version": nothing,
 }
+CPU_ONLY = {operator._opname for operator in ops.SELECT_KEYS + ops.SPARSE_ATTENTION}
 
 
 def test_every_operator_has_a_case():
@@ -155,10 +172,22 @@ def test_every_operator_has_a_case():
     assert ours == {*CASES}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_opcheck(device, name):
+def opcheck(name, device):
     operator = getattr(torch.ops.pagewarp, name).default
     torch.library.opcheck(operator, arguments_for(operator, CASES[name](device)))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in CPU_ONLY])
+def test_opcheck(device, name):
+    opcheck(name, device)
+
+
+@pytest.mark.parametrize("name", sorted(CPU_ONLY))
+def test_opcheck_without_a_gpu_kernel(cpu, name, monkeypatch):
+    # `opcheck` looks for writes with `allclose`, which cannot take FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **x: allclose(a.double(), b.double(), **x))
+    opcheck(name, cpu)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name] is not nothing])

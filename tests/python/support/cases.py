@@ -53,6 +53,7 @@ class Case:
     latent: str | None = None
     tree: bool = False
     tree_keys: int = 0
+    blocks: tuple | None = None  # `block_size`, and a token's lists and the entries of each
 
     def first_live_key(self, queries, keys):
         """The keys before this one are outside every query's window or chunk."""
@@ -108,6 +109,17 @@ class Case:
             words.append(halves.view(torch.int64)[:, 0].to(device))
         return words
 
+    def draw_blocks(self, device):
+        """Each sequence's lists. Some entries are -1, and some name blocks past its keys."""
+        size, lists, top = self.blocks
+        drawn = []
+        for queries, keys in self.lengths:
+            generator = torch.Generator().manual_seed(queries + keys)
+            choices = max(top, keys // size) + 3
+            order = torch.rand(queries, lists, choices, generator=generator).argsort()
+            drawn.append((order[..., :top] - 1).int().to(device))
+        return drawn
+
 
 class Call:
     """The arguments of `pagewarp.attention` for a case, with `values` or random q, k and v."""
@@ -135,6 +147,8 @@ class Call:
             self.arguments |= zip(DESCALES, case.draw_descales(device), strict=True)
         if case.tree:
             self.pass_tree(case.draw_words(device))
+        if case.blocks:
+            self.pass_blocks(case.draw_blocks(device), case.blocks[0])
         if case.latent in ("slices", "separate"):
             self._split_latent()
 
@@ -145,6 +159,16 @@ class Call:
         mask = torch.zeros(math.prod(shape) * step, dtype=torch.int64, device=self.device)[::step]
         mask[self.query_rows] = torch.cat(words)
         self.arguments |= {"tree_mask": mask.view(shape), "tree_keys": self.case.tree_keys}
+
+    def pass_blocks(self, lists, size):
+        """`lists` has a tensor for each sequence. Unused rows list the first block."""
+        self.lists, tokens, joined = lists, self.arguments["q"].shape[:-2], torch.cat(lists)
+        indices = joined.new_zeros(math.prod(tokens), *joined.shape[1:])
+        indices[self.query_rows] = joined
+        indices = indices.unflatten(0, tokens)
+        if self.case.strides == "head_major":
+            indices = indices.transpose(-2, -3).contiguous().transpose(-2, -3)
+        self.arguments |= {"block_indices": indices, "block_size": size}
 
     def run(self, **changes):
         return pagewarp.attention(**self.arguments | changes)
@@ -167,7 +191,10 @@ class Call:
         parts = []
         for entry, tensors in enumerate(zip(*sequences, strict=True)):
             tree = (self.words[entry], self.case.tree_keys) if self.case.tree else None
-            parts.append(expect(*self._descaled(tensors, entry), **options, tree=tree))
+            blocks = (self.lists[entry], self.case.blocks[0]) if self.case.blocks else None
+            parts.append(
+                expect(*self._descaled(tensors, entry), **options, tree=tree, blocks=blocks)
+            )
         unused = expect(q.new_zeros(1, *q.shape[1:]), k[:0], v[:0], **options)
 
         source = torch.full((math.prod(self.arguments["q"].shape[:-2]),), len(q), device=q.device)
@@ -202,12 +229,16 @@ class Call:
         return self.case.fp8 == "all" and self.values[0].is_cuda
 
     def _descaled(self, tensors, entry):
-        batch, heads = len(self.key_counts), self.case.heads[1]
+        batch, heads, real = len(self.key_counts), self.case.heads[1], []
         for name, tensor in zip(DESCALES, tensors, strict=True):
             if (descale := self.arguments.get(name)) is not None:
                 factors = descale.expand(batch, heads)[entry]
                 tensor = tensor * factors.repeat_interleave(tensor.shape[1] // heads)[:, None]
-            yield tensor
+            real.append(tensor)
+        q, k, v = real
+        if "qv" in self.arguments:  # It meets the values, which have a descale of their own.
+            k = torch.cat([v, k[..., v.shape[-1] :]], -1)
+        return q, k, v
 
     def _split_latent(self):
         arguments, width = self.arguments, self.case.widths[1]
@@ -215,7 +246,8 @@ class Call:
         arguments |= {"qv": q[..., :width], "q": q[..., width:], "k": k[..., width:]}
         if self.case.latent == "separate":
             for name in "q", "qv", "k", "v":
-                arguments[name] = self.blank(*arguments[name].shape).tensor.copy_(arguments[name])
+                part = arguments[name]
+                arguments[name] = self.blank(*part.shape, dtype=part.dtype).tensor.copy_(part)
 
     def _pass_vector(self, name, values):
         self.arguments[name] = int32(values, self.device)
@@ -306,7 +338,7 @@ class Call:
     def _store_keys(self, shape, source, slots):
         heads, widths, dtype = self.case.heads[1], self.case.widths, self.values[1].dtype
         if self.case.latent:
-            k = self.blank(*shape, heads, widths[0]).tensor
+            k = self.blank(*shape, heads, widths[0], dtype=dtype).tensor
             tensors = k, k[..., : widths[1]]
         elif self.case.strides == "halves":
             tensors = self.blank(*shape, heads, sum(widths), dtype=dtype).tensor.split(widths, -1)

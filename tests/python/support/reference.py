@@ -110,13 +110,19 @@ def _locate(wrong):
     return f"{len(places)} of {wrong.numel()} (row, head) wrong, {places[:4]} to {places[-1]}"
 
 
-def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums=False, **mask):
+def expect(
+    q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums=False, blocks=None, **mask
+):
     """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width].
 
     Dequantised ones are float64, and `dtype` is then that of the result. `fp8_sums` says that FP8
-    tensor cores multiply them.
+    tensor cores multiply them. `blocks` is `block_indices`, without repeats, and `block_size`.
     """
-    seen = visible(len(q), len(k), q.device, **mask)
+    seen = visible(len(q), len(k), q.device, **mask)[None]
+    if blocks is not None:
+        lists, size = blocks
+        listed = (lists[..., None] == torch.arange(len(k), device=q.device) // size).any(-2)
+        seen = seen & listed.transpose(0, 1).repeat_interleave(q.shape[1] // lists.shape[1], 0)
     options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
     plain, _ = attend_plainly(*(x.to(dtype or x.dtype) for x in (q, k, v)), *options)
     out, logits = attend_plainly(q.double(), k.double(), v.double(), *options)
@@ -132,7 +138,7 @@ def expect(q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums
         # They keep about 14 bits of every term, counted from the largest one or from the sum.
         terms = _product(q.abs().transpose(0, 1), k.abs().permute(1, 2, 0))
         tolerance += 2**-11 * abs(options[1]) * terms.amax(-1).T
-    return Expected(out, lse, plain, ~seen.any(-1), tolerance)
+    return Expected(out, lse, plain, ~seen.any(-1).any(0), tolerance)
 
 
 def expect_dense(q, k, v, **options):

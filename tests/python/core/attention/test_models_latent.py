@@ -69,3 +69,17 @@ def test_the_forms_give_the_same_bits(device):
 def test_a_prefix_whose_states_leave_no_room_to_split_a_chunk(device):
     lengths = ((1, 130),) * 92 + ((2, 6000),)
     check(case_of("latent", lengths, heads=(128, 1), shared_prefix_len=128), device)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("descales", [None, "tensor", "entries"])
+@pytest.mark.parametrize("query_type", [torch.bfloat16, torch.float16], ids=str)
+def test_an_fp8_cache(cpu, form, descales, query_type):
+    """The descales of `k` and `v` differ, so it shows which of them the first columns take."""
+    lengths = *DECODE, (9, 200)
+    check(case_of("latent", lengths, latent=form, fp8="cache", descales=descales), cpu, query_type)
+
+
+def test_an_fp8_cache_of_other_widths_and_two_kv_heads(cpu):
+    options = {"heads": (6, 2), "widths": (272, 256), "fp8": "cache", "descales": "heads"}
+    check(case_of("latent", MIXED, keys=3, strides="gaps", **options), cpu)

@@ -65,6 +65,8 @@ EFFECTS = {
     "tree_keys": TREE,
     **dict.fromkeys(DESCALES, FP8),
 }
+# These have no GPU kernel. tests/python/core/sparse has their effects and their refusals.
+CPU_ONLY = {"block_indices", "block_size"}
 REFUSED = {
     "sm_margin": -1,
     "max_seqlen_q": -1,
@@ -82,8 +84,7 @@ def test_the_c_struct_has_every_member():
 
 @pytest.mark.parametrize("name", MEMBERS)
 def test_the_c_abi_translates(name):
-    (source,) = ROOT.glob("src/*/c_abi.cpp")
-    body = block(source, "AttentionArgs from_c(const pagewarp_attention_args*")
+    body = block("src/abi/attention.cpp", "AttentionArgs from_c(const pagewarp_attention_args*")
     values = dict(re.findall(r"\.(\w+) = (.*)", body))
     assert re.findall(r"\bargs\.(\w+)", values[name]) == IN_C.get(name, [name])
 
@@ -143,7 +144,7 @@ def test_an_option_is_packed_at_its_place_in_the_schema(option):
 
 
 def test_every_option_has_a_case():
-    assert {*EFFECTS, *REFUSED, *ALWAYS_ON_THE_CPU} == STRUCT_OPTIONS
+    assert {*EFFECTS, *REFUSED, *ALWAYS_ON_THE_CPU, *CPU_ONLY} == STRUCT_OPTIONS
 
 
 @pytest.mark.parametrize("name", EFFECTS)

@@ -38,6 +38,8 @@ def test_the_public_names():
         "moe",
         "pack_experts",
         "plan",
+        "select_keys",
+        "sparse_attention",
     }
     assert public == functions | {"PackedExperts", "flash_attn"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
