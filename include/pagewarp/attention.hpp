@@ -84,7 +84,8 @@ struct AttentionArgs {
   /// every other mask. An entry that names no block is skipped, and one that repeats counts each
   /// time.
   Tensor block_indices{};
-  int64_t block_size = 0;  ///< Block b is this many of the sequence's keys, from b times it on.
+  /// Block b is this many of the sequence's slots, from b times it on, counting the left pad.
+  int64_t block_size = 0;
 };
 
 /// The entries of a plan.

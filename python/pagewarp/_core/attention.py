@@ -100,7 +100,8 @@ def attention(
         block_indices: For block-sparse attention, on the CPU only: int32
             [batch, tokens, kv_heads or 1, top], or without the batch if `q` is packed. A query
             sees only the blocks that it lists, on top of the other masks. -1 names none.
-        block_size: Block b is this many of the sequence's keys, from b * block_size on.
+        block_size: Block b is this many of the sequence's slots, from b * block_size on, counting
+            the left pad.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is

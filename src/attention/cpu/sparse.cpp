@@ -15,15 +15,19 @@ namespace {
 /// A token of `q` as a sequence of its own, which is empty if the token is not in use.
 struct Token {
   Sequence sequence;
-  Range visible;  ///< The keys that the mask leaves it.
+  Range visible;  ///< The slots that the mask leaves it. Like blocks, they count the left pad.
 };
 
 Token read_token(const Problem& problem, const QueryToken& query) {
   Token token{};
   token.sequence.entry = query.slot.page;
   if (query.is_used()) {
-    token.sequence = read_sequence(problem, query.entry);
-    token.visible = problem.mask.visible(query.index, query.length, token.sequence.keys);
+    Sequence& sequence = token.sequence = read_sequence(problem, query.entry);
+    const int32_t* pads = problem.keys.left_pad;
+    const int pad = pads != nullptr && sequence.keys > 0 ? pads[query.entry] : 0;
+    const Range seen = problem.mask.visible(query.index, query.length, sequence.keys);
+    token.visible = {pad + seen.begin, pad + seen.end};
+    sequence.key_offset -= pad;
   }
   token.sequence.queries = {
       .offset = query.slot.token, .length = query.is_used() ? 1 : 0, .reserved = 1};

@@ -29,7 +29,7 @@ struct KeyLists {
   }
 };
 
-/// Block-sparse GQA. Entry b names `block_size` keys of the sequence, from b * `block_size` on.
+/// Block-sparse GQA. Entry b names `block_size` slots of the sequence, from b * `block_size` on.
 struct BlockLists {
   KeyLists lists{};
   int block_size = 0;  ///< 0 if attention is dense.

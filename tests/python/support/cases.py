@@ -191,7 +191,7 @@ class Call:
         parts = []
         for entry, tensors in enumerate(zip(*sequences, strict=True)):
             tree = (self.words[entry], self.case.tree_keys) if self.case.tree else None
-            blocks = (self.lists[entry], self.case.blocks[0]) if self.case.blocks else None
+            blocks = self.case.blocks and (self.lists[entry], self.case.blocks[0], self.pads[entry])
             parts.append(
                 expect(*self._descaled(tensors, entry), **options, tree=tree, blocks=blocks)
             )
@@ -285,7 +285,10 @@ class Call:
     def _place_keys(self):
         case, batch = self.case, len(self.key_counts)
         pads = [case.left_pad] + [self.random.randint(0, case.left_pad) for _ in range(batch - 1)]
-        used = [pad + count for pad, count in zip(pads, self.key_counts, strict=True)]
+        self.pads, used = (
+            pads,
+            [pad + count for pad, count in zip(pads, self.key_counts, strict=True)],
+        )
         if case.left_pad:
             self._pass_vector("cache_leftpad", pads)
 

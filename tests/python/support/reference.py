@@ -116,12 +116,15 @@ def expect(
     """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width].
 
     Dequantised ones are float64, and `dtype` is then that of the result. `fp8_sums` says that FP8
-    tensor cores multiply them. `blocks` is `block_indices`, without repeats, and `block_size`.
+    tensor cores multiply them. `blocks` is `block_indices`, without repeats, `block_size`
+    and the left pad.
     """
     seen = visible(len(q), len(k), q.device, **mask)[None]
     if blocks is not None:
-        lists, size = blocks
-        listed = (lists[..., None] == torch.arange(len(k), device=q.device) // size).any(-2)
+        lists, size, pad = blocks
+        listed = (lists[..., None] == torch.arange(pad, pad + len(k), device=q.device) // size).any(
+            -2
+        )
         seen = seen & listed.transpose(0, 1).repeat_interleave(q.shape[1] // lists.shape[1], 0)
     options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
     plain, _ = attend_plainly(*(x.to(dtype or x.dtype) for x in (q, k, v)), *options)
