@@ -17,6 +17,8 @@ from vllm.v1.attention.backend import (
 
 from pagewarp.integrations.vllm.layer import Layer, Scales, Step
 
+FP8_CACHES = "fp8", "fp8_e4m3"
+
 
 class PagewarpBuilder(AttentionMetadataBuilder):
     """Gathers what every layer of a step reads."""
@@ -108,7 +110,9 @@ class PagewarpImpl(AttentionImpl):
 
 
 class HopperBackend(AttentionBackend):
-    """What the plain and the latent back end ask of the machine and the cache."""
+    """What the plain, the latent and the sparse back end ask of the machine and the cache."""
+
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FP8_CACHES]
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
@@ -124,17 +128,20 @@ class HopperBackend(AttentionBackend):
     ) -> str | None:
         if current_platform.is_cuda() and not torch.ops.pagewarp.built_with_cuda():
             return "pagewarp was built without CUDA"
-        if kv_cache_dtype in ("fp8", "fp8_e4m3") and (head_size > 256 or head_size % 16):
-            return "an FP8 cache needs a head_size that is a multiple of 16, up to 256"
+        if kv_cache_dtype in FP8_CACHES and (reason := cls.why_not_fp8(head_size)):
+            return reason
         if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
             return f"kv_cache_dtype {kv_cache_dtype} is not the model's {dtype}"
+        return None
+
+    @staticmethod
+    def why_not_fp8(head_size: int) -> str | None:
         return None
 
 
 class PagewarpBackend(HopperBackend):
     """`--attention-backend PAGEWARP`: MHA and GQA over a 16-bit or FP8 cache."""
 
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -148,6 +155,12 @@ class PagewarpBackend(HopperBackend):
     @staticmethod
     def get_builder_cls() -> type[PagewarpBuilder]:
         return PagewarpBuilder
+
+    @staticmethod
+    def why_not_fp8(head_size: int) -> str | None:
+        if head_size > 256 or head_size % 16:
+            return "an FP8 cache needs a head_size that is a multiple of 16, up to 256"
+        return None
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
@@ -176,6 +189,17 @@ class PagewarpBackend(HopperBackend):
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
+
+
+def in_machine() -> dict[str, bool]:
+    """Obstacles for the parts that vLLM validates no back end for, and whether each is there."""
+    if not current_platform.is_cuda():
+        return {}
+    capability = current_platform.get_device_capability()
+    return {
+        "a GPU other than Hopper": not HopperBackend.supports_compute_capability(capability),
+        "a GPU, having been built without CUDA": not torch.ops.pagewarp.built_with_cuda(),
+    }
 
 
 def refuse(**options: object) -> None:

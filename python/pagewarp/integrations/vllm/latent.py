@@ -11,12 +11,14 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import pagewarp
+from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.vllm.backend import HopperBackend, refuse
-from pagewarp.integrations.vllm.layer import append_latent, attend_latent
+from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_latent
 
 
 @dataclass
@@ -59,6 +61,7 @@ class PagewarpMLAImpl(MLACommonImpl):
                 "pagewarp expects up to 512, and 8 to 64"
             )
         super().__init__(**options)
+        self.supports_quant_query_input = False
 
     def do_kv_cache_update(
         self,
@@ -71,14 +74,14 @@ class PagewarpMLAImpl(MLACommonImpl):
         skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():
-            append_latent(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten())
+            append_latent(kv_c_normed, k_pe, kv_cache, slot_mapping.flatten(), k_scale)
 
     def forward_mqa(
         self,
         q: Tensor | tuple[Tensor, Tensor],
         kv_c_and_k_pe_cache: Tensor,
         attn_metadata: Any,
-        layer: object,
+        layer: Scales,
     ) -> tuple[Tensor, None]:
         if isinstance(q, Tensor):
             q = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
@@ -91,12 +94,13 @@ class PagewarpMLAImpl(MLACommonImpl):
             lengths=decodes.seq_lens,
             table=decodes.block_table,
             longest_query=decodes.max_query_len,
+            descale=layer._k_scale,
         )
         return out, None
 
 
 class PagewarpMLABackend(HopperBackend, MLACommonBackend):
-    """`--attention-backend PAGEWARP_MLA`: latent attention over the cache as it is stored."""
+    """Latent attention over the cache as it is stored, in 16 bits or FP8."""
 
     @staticmethod
     def get_name() -> str:
@@ -109,6 +113,14 @@ class PagewarpMLABackend(HopperBackend, MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[PagewarpMLABuilder]:
         return PagewarpMLABuilder
+
+    @staticmethod
+    def why_not_fp8(head_size: int) -> str | None:
+        # The kernels that read latent rows in FP8 are sparse attention's.
+        device = current_platform.device_type
+        if not Part.SPARSE_ATTENTION.has_kernels(device):
+            return f"pagewarp has no kernels for an FP8 latent cache on {device}"
+        return None
 
 
 class PagewarpMLAPrefill(MLAPrefillBackend):

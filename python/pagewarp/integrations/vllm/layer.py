@@ -101,23 +101,36 @@ class Layer:
         return side, side
 
     def _split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
-        if cache.dtype == torch.uint8:
-            cache = cache.view(torch.float8_e4m3fn)
-        rows = cache.transpose(1, 2)
+        rows = _typed(cache).transpose(1, 2)
         return rows[..., : self.head_size], rows[..., self.head_size :]
 
 
-def _descales(cache: Tensor, batch: int, *scales: Tensor) -> list[Tensor | None]:
+def _typed(cache: Tensor) -> Tensor:
+    return cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
+
+
+def _descales(cache: Tensor, batch: int, *scales: Tensor | None) -> list[Tensor | None]:
     if cache.dtype != torch.float8_e4m3fn:
         return [None] * len(scales)
-    return [scale.expand(batch, cache.shape[2]) for scale in scales]
+    return [scale if scale is None else scale.expand(batch, cache.shape[2]) for scale in scales]
 
 
-def append_latent(latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor) -> None:
+def append_latent(
+    latent: Tensor, rope: Tensor, cache: Tensor, slots: Tensor, descale: Tensor | None = None
+) -> None:
     """`latent` is [tokens, rank], `rope` [tokens, 1, width], `cache` [blocks, block_size, both]."""
     tokens = len(slots)
-    caches = _split_latent(cache, latent.shape[-1])
-    pagewarp.append_kv(rope[:tokens], latent[:tokens, None], *caches, slot_mapping=slots)
+    k, v = _split_latent(cache, latent.shape[-1])
+    [descale] = _descales(k, 1, descale)
+    pagewarp.append_kv(
+        rope[:tokens],
+        latent[:tokens, None],
+        k,
+        v,
+        slot_mapping=slots,
+        k_descale=descale,
+        v_descale=descale,
+    )
 
 
 def attend_latent(
@@ -130,11 +143,15 @@ def attend_latent(
     lengths: Tensor,
     table: Tensor,
     longest_query: int,
+    descale: Tensor | None = None,
 ) -> Tensor:
     """MLA of packed queries over a cache whose rows hold the latent and then the rotary part."""
+    k, v = _split_latent(cache, q_latent.shape[-1])
+    [descale] = _descales(k, len(lengths), descale)
     out: Tensor = pagewarp.attention(
         q_rope,
-        *_split_latent(cache, q_latent.shape[-1]),
+        k,
+        v,
         qv=q_latent,
         causal=True,
         scale=scale,
@@ -142,9 +159,12 @@ def attend_latent(
         seqused_k=lengths,
         page_table=table,
         max_seqlen_q=longest_query,
+        k_descale=descale,
+        v_descale=descale,
     )
     return out
 
 
 def _split_latent(cache: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    return cache[:, :, None, rank:], cache[:, :, None, :rank]
+    rows = _typed(cache)[:, :, None]
+    return rows[..., rank:], rows[..., :rank]
