@@ -14,6 +14,7 @@ from pagewarp.integrations._engine_experts import (
     past_limits,
     present,
 )
+from pagewarp.integrations.vllm.backend import in_machine
 
 # By the exact name of vLLM's method, since a subclass may store something else.
 STORAGE = {
@@ -42,6 +43,7 @@ def obstacles(layer: Any, method: Any, config: Any) -> Iterator[str]:
     moe, format = layer.moe_config, STORAGE[type(method).__name__].format
     sizes = moe.num_local_experts, moe.hidden_dim, moe.intermediate_size_per_partition
     yield from present(
+        in_machine(),
         _in_deployment(moe, config),
         _in_layer(layer, method, format),
         past_limits(format, moe.in_dtype, *sizes),
