@@ -3,11 +3,13 @@
 from unittest.mock import patch
 
 import pytest
+import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import tiny_models
 import vllm_on_cpu
+import vllm_sparse_models
 
 OPTIONS = {
     "attention_backend": "PAGEWARP",
@@ -28,9 +30,12 @@ OPTIONS = {
 def serve(tmp_path, monkeypatch):
     vllm_on_cpu.install(monkeypatch)
 
-    def serve(name, lengths=(5, 70, 41, 33), **options):
-        model = tiny_models.save(name, tmp_path)
+    def serve(name, lengths=(5, 70, 41, 33), prepare=None, check=tiny_models.check, **options):
+        model = tiny_models.save(name, tmp_path, **options.pop("changes", {}))
         engine = LLM(str(tmp_path), **OPTIONS | options)
+        layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        if prepare:
+            prepare(model, layers)
         prompts = tiny_models.prompts(*lengths)
         sampling = SamplingParams(temperature=0, max_tokens=9, logprobs=0, ignore_eos=True)
         results = engine.generate([{"prompt_token_ids": p} for p in prompts], sampling)
@@ -38,9 +43,8 @@ def serve(tmp_path, monkeypatch):
             [output] = result.outputs
             chosen = zip(output.logprobs, output.token_ids, strict=True)
             logprobs = [candidates[token].logprob for candidates, token in chosen]
-            tiny_models.check(model, prompt, list(output.token_ids), logprobs)
+            check(model, prompt, list(output.token_ids), logprobs)
         assert any(result.num_cached_tokens for result in results)
-        layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
         assert all(type(layer.impl).__name__.startswith("Pagewarp") for layer in layers)
         return engine, next(iter(layers)).kv_cache
 
@@ -62,11 +66,32 @@ def test_windowed_and_full_layers_with_a_softcap(serve):
 def test_latent_attention_with_short_and_long_chunks(serve):
     from pagewarp.integrations.vllm.latent import PagewarpMLAPrefill as Prefill
 
-    options = {"attention_backend": "PAGEWARP_MLA", "max_num_batched_tokens": 160}
     method = Prefill.run_prefill_context_chunk
     with patch.object(Prefill, method.__name__, autospec=True, side_effect=method) as context:
-        serve("deepseek", (400, 5, 41, 33), **options)
+        serve("deepseek", (400, 5, 41, 33), max_num_batched_tokens=160)
     assert context.called
+
+
+def test_latent_attention_over_an_fp8_cache(serve):
+    """An FP8 cache needs 16-bit queries. The chunks are short, so every key is read from it."""
+    scale, errors = 0.3, []
+
+    def prepare(model, layers):
+        def in_cache(row):
+            return (row / scale).to(torch.float8_e4m3fn).double() * scale
+
+        vllm_sparse_models.round_latents(model, in_cache)
+        for layer in layers:
+            layer._k_scale.fill_(scale)
+
+    def check(*result):
+        errors.append(vllm_sparse_models.errors(*result))
+
+    options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
+    options["changes"] = {"initializer_range": 0.1}  # Sharper attention magnifies the rounding.
+    _, cache = serve("deepseek", prepare=prepare, check=check, **options)
+    assert (cache.dtype, cache.shape[-1]) == (torch.uint8, 576)
+    assert torch.cat(errors).median() < 0.03
 
 
 def test_a_draft_model_that_is_the_target_is_always_accepted(serve, tmp_path):

@@ -160,6 +160,7 @@ def test_the_cuda_models_of_vllm_models(monkeypatch, tmp_path, log, package, for
     monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
     ModelRegistry.register_model(architecture, getattr(module, architecture))
     if attention:
+        monkeypatch.setenv("PAGEWARP_SPARSE", "0")
         monkeypatch.setattr(module, *attention)
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "Stream", torch.cpu.Stream)

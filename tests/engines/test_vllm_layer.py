@@ -15,6 +15,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 import tiny_models
 import vllm_on_cpu
+from pagewarp.integrations.vllm.layer import append_latent, attend_latent
 from support.traffic import STEPS, Traffic, padded
 from support.vllm_steps import LAYOUTS, new_cache, new_step
 
@@ -87,6 +88,26 @@ def test_a_window_a_softcap_sinks_and_narrower_values(config, fp8, causal):
         traffic.check(batch, out, descales if fp8 else None, **options)
 
 
+def test_a_latent_cache_in_fp8():
+    traffic = Traffic("cpu", 16, heads=(16, 1), widths=(576, 512), latent=True)
+    cache = torch.full((traffic.pages, 16, 576), 0x7F, dtype=torch.uint8)  # NaN
+    descale = torch.tensor(0.03)
+    for batch in map(traffic.advance, STEPS):
+        step = new_step(traffic, batch, 6)
+        append_latent(batch.k[:, 0, :512], batch.k[..., 512:], cache, step.slot_mapping, descale)
+        out = attend_latent(
+            *batch.q.split([512, 64], -1),
+            cache,
+            0.05,
+            offsets=step.query_start_loc,
+            lengths=step.seq_lens,
+            table=step.block_table,
+            longest_query=step.max_query_len,
+            descale=descale,
+        )
+        traffic.check(batch, out, (descale, descale), causal=True, scale=0.05)
+
+
 def test_an_encoder(config):
     traffic = Traffic("cpu", 16)
     layer = EncoderOnlyAttention(8, 64, 0.2, num_kv_heads=2, prefix="layer")
@@ -102,13 +123,13 @@ def test_an_encoder(config):
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"kv_cache_dtype": "float16"}, "is not the model's"),
         ({"kv_cache_dtype": "fp8", "head_size": 512}, "an FP8 cache needs"),
-        ({"use_mla": True}, "MLA"),
+        ({"use_mla": True}, "head_size"),
         ({"use_sparse": True}, "sparse"),
         ({"use_mm_prefix": True}, "multimodal"),
     ],
 )
 def test_selection_refuses_a_model_by_name(config, options, reason):
-    with pytest.raises(ValueError, match=f"PAGEWARP is not valid.*{reason}"):
+    with pytest.raises(ValueError, match=f"PAGEWARP(_MLA)? is not valid.*{reason}"):
         get_attn_backend(
             **{"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto"} | options
         )

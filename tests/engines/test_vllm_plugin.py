@@ -18,8 +18,8 @@ assert parse([]).attention_config.backend is None
 assert parse(["--attention-backend", "PAGEWARP"]).attention_backend == "PAGEWARP"
 both = '{"backend": "PAGEWARP_MLA", "mla_prefill_backend": "PAGEWARP"}'
 assert parse(["--attention-config", both]).attention_config.backend is Names.PAGEWARP_MLA
-added = [name for name in sys.modules if name.startswith("pagewarp.integrations.")]
-assert added == ["pagewarp.integrations.vllm"], added
+added = {name for name in sys.modules if name.startswith("pagewarp.integrations.")}
+assert added == {"pagewarp.integrations.vllm", "pagewarp.integrations.vllm.hooks"}, added
 """
 UNPICKLE = """
 import pickle, sys

@@ -5,14 +5,18 @@ selection takes its place, told that there is a Hopper GPU. Layers use their PyT
 """
 
 import sys
-from types import ModuleType
+from dataclasses import replace
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import torch
+from triton.runtime.interpreter import interpreter_builder
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
-from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
+from vllm.v1.attention.backends.mla.prefill import selector as prefill_selector
 
 HOPPER = DeviceCapability(9, 0)
+MLA = "vllm.model_executor.layers.attention.mla_attention"
 
 
 def install(patch):
@@ -24,30 +28,42 @@ def install(patch):
         patch.setattr(CpuPlatform, name, vars(CudaPlatformBase)[name], raising=False)
     patch.setattr(CpuPlatform, "get_device_capability", lambda *_, **__: HOPPER)
     patch.setattr(torch.ops._C, "init_cpu_memory_env", lambda _: None, raising=False)
+    # With AMX, vLLM would pack weights for kernels that only its CPU wheel has.
+    patch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    # A third of the interpreter's time goes into overflow checks, which only its debug mode reads.
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    patch.setattr(interpreter_builder, "options", options)
     configure = CpuPlatform.check_and_update_config
 
     def keep_scheduling(_, config):
-        """With latent attention, the CPU platform turns off chunks and the prefix cache."""
+        """With latent attention, the CPU platform allows no chunks, prefix cache or page size."""
         scheduler, cache = config.scheduler_config, config.cache_config
-        budget = scheduler.max_num_batched_tokens
+        asked = scheduler.max_num_batched_tokens, cache.block_size
         configure(config)
-        scheduler.max_num_batched_tokens = budget
+        scheduler.max_num_batched_tokens, cache.block_size = asked
         scheduler.enable_chunked_prefill = cache.enable_prefix_caching = True
 
     patch.setattr(CpuPlatform, "check_and_update_config", classmethod(keep_scheduling))
 
+    # On a CPU, vLLM would not look at the name of the prefill back end.
+    hopper = SimpleNamespace(is_cpu=lambda: False, get_device_capability=lambda: HOPPER)
+    choose_prefill = prefill_selector.get_mla_prefill_backend
+
+    def prefill_backend(config):
+        if config.attention_config.mla_prefill_backend is None:
+            return choose_prefill(config)
+        with mock.patch("vllm.platforms.current_platform", hopper):
+            return choose_prefill(config)
+
+    patch.setattr(f"{MLA}.get_mla_prefill_backend", prefill_backend)
+
     from pagewarp.integrations.vllm.backend import HopperBackend
+    from pagewarp.integrations.vllm.latent import PagewarpMLAPrefill
+    from pagewarp.integrations.vllm.sparse import PagewarpSparseBackend
 
-    def prefill_backend(_, model):
-        backend = MLAPrefillBackendEnum["PAGEWARP"].get_class()
-        assert not backend.validate_configuration(HOPPER, model._replace(dtype=torch.bfloat16))
-        return backend
-
-    patch.setattr(CpuPlatform, "get_mla_prefill_backend_cls", prefill_backend)
     # Whole models run in float32, where a tolerance can be tight.
-    patch.setattr(
-        HopperBackend, "supported_dtypes", [*HopperBackend.supported_dtypes, torch.float32]
-    )
+    for backend in HopperBackend, PagewarpMLAPrefill, PagewarpSparseBackend:
+        patch.setattr(backend, "supported_dtypes", [*backend.supported_dtypes, torch.float32])
 
 
 def skip_expert_kernels(patch):

@@ -1,0 +1,201 @@
+"""Who gets each latent or sparse layer of vLLM's CUDA models, and what the log says of it."""
+
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    cleanup_dist_env_and_memory,
+    init_distributed_environment,
+    initialize_model_parallel,
+    model_parallel_is_initialized,
+)
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import utils as loader
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
+
+import tiny_models
+import vllm_on_cpu
+import vllm_own_kernels
+import vllm_sparse_models
+import vllm_sparse_on_cpu
+from pagewarp.integrations._engine_parts import Part
+from pagewarp.integrations.vllm import backend, choice, experts, latent
+from test_vllm_engine import OPTIONS
+
+
+@pytest.fixture
+def log(monkeypatch):
+    lines = set()
+    for level in "info_once", "warning_once":
+        monkeypatch.setattr(choice._logger, level, lines.add)
+    return lines
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    vllm_sparse_on_cpu.install(monkeypatch, rows=None)
+    vllm_own_kernels.install(monkeypatch)
+    load_general_plugins()
+
+    def build(name, change=lambda _: None, **options):
+        """The model's configuration and its modules, without weights."""
+        (tiny_models if name in tiny_models.CONFIGS else vllm_sparse_models).save(
+            name, tmp_path / name
+        )
+        options = OPTIONS | {"dtype": "bfloat16", "block_size": 256} | options
+        config = EngineArgs(str(tmp_path / name), **options).create_engine_config()
+        change(config)
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+            if not model_parallel_is_initialized():
+                init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
+                initialize_model_parallel()
+            return config, list(loader.initialize_model(config).modules())
+
+    yield build
+    cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def on_cuda(monkeypatch):
+    """What pagewarp is told of the machine. The tensors stay on the CPU."""
+    platform = SimpleNamespace(
+        device_type="cuda", is_cuda=lambda: True, get_device_capability=lambda: vllm_on_cpu.HOPPER
+    )
+    for module in backend, choice, latent:
+        monkeypatch.setattr(module, "current_platform", platform)
+    monkeypatch.setattr(torch.ops.pagewarp, "built_with_cuda", lambda: True)
+    return platform
+
+
+def attention(built):
+    """The cache's type, and every class that takes part in attention."""
+    config, modules = built
+    layers = [module for module in modules if hasattr(module, "get_attn_backend")]
+    return (
+        config.cache_config.cache_dtype,
+        [type(module).__name__ for module in modules],
+        [
+            (layer.get_attn_backend(), type(getattr(layer, "prefill_backend", 0)))
+            for layer in layers
+        ],
+    )
+
+
+def pagewarps(built):
+    _, modules, layers = attention(built)
+    names = modules + [each.__name__ for pair in layers for each in pair]
+    return {name.removeprefix("Pagewarp") for name in names if name.startswith("Pagewarp")}
+
+
+@pytest.mark.parametrize(
+    ("name", "prefill", "expected"),
+    [
+        ("PAGEWARP", None, {"MLABackend", "MLAPrefill"}),
+        ("PAGEWARP", "CPU", {"MLABackend"}),
+        ("PAGEWARP_MLA", None, {"MLABackend"}),
+        ("PAGEWARP_MLA", "PAGEWARP", {"MLABackend", "MLAPrefill"}),
+    ],
+)
+def test_the_names_of_latent_attention(build, name, prefill, expected):
+    def name_prefill(config):
+        config.attention_config.mla_prefill_backend = prefill and MLAPrefillBackendEnum[prefill]
+
+    assert pagewarps(build("deepseek", name_prefill, attention_backend=name)) == expected
+
+
+@pytest.mark.usefixtures("on_cuda")
+def test_on_cuda_an_fp8_latent_cache_is_refused_by_name(build):
+    with pytest.raises(ValueError, match="no kernels for an FP8 latent cache on cuda"):
+        build("deepseek", kv_cache_dtype="fp8")
+
+
+@pytest.mark.usefixtures("on_cuda")
+@pytest.mark.parametrize(
+    ("name", "cache"), [("deepseek_v32", "auto"), ("glm", "fp8"), ("deepseek_v4", "auto")]
+)
+def test_on_cuda_only_the_experts_are_taken(build, log, name, cache):
+    own = build(name, attention_backend=None, kv_cache_dtype=cache)
+    assert not log
+    built = build(name, kv_cache_dtype=cache)
+    assert attention(built) == attention(own)
+    assert log == {
+        "The sparse attention stays with vLLM: pagewarp has no kernels for it on cuda.",
+        "The indexer stays with vLLM: pagewarp has no kernels for it on cuda.",
+        "pagewarp runs the plain experts, in place of vLLM's MoE back end.",
+    }
+    methods = [each.quant_method for each in built[1] if isinstance(each, RoutedExperts)]
+    assert methods
+    assert all(isinstance(method, experts.Experts) for method in methods)
+
+
+@pytest.mark.usefixtures("on_cuda")
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("glm", {"SparseBackend", "MLAPrefill", "DeepseekV32IndexerBackend", "Indexer"}),
+        ("deepseek_v4", {"V4Attention", "DeepseekV4IndexerBackend", "Indexer"}),
+    ],
+)
+def test_kernels_for_cuda_are_all_that_is_missing(build, log, monkeypatch, name, expected):
+    monkeypatch.setattr(Part, "has_kernels", lambda *_: True)
+    assert pagewarps(build(name)) == expected
+    assert log > {"pagewarp runs the sparse attention.", "pagewarp runs the indexer."}
+
+
+def test_another_gpu_keeps_every_part(build, log, monkeypatch, on_cuda):
+    monkeypatch.setattr(Part, "has_kernels", lambda *_: True)
+    on_cuda.get_device_capability = lambda: (10, 0)
+    assert not pagewarps(build("deepseek_v4"))
+    assert len(log) == 3
+    assert all(line.endswith("does not take a GPU other than Hopper.") for line in log)
+
+
+def test_what_keeps_a_part_with_vllm_is_named(build, log, monkeypatch):
+    def other_indexer(config):
+        config.attention_config.indexer_logits_dtype = "bfloat16"
+
+    monkeypatch.setenv("PAGEWARP_EXPERTS", "0")
+    assert not pagewarps(build("deepseek_v4", other_indexer, dtype="float16"))
+    monkeypatch.setenv("PAGEWARP_INDEXER", "0")
+    assert not pagewarps(build("glm", dtype="float16"))
+    assert log == {
+        "The experts stay with vLLM, since PAGEWARP_EXPERTS is 0.",
+        "The indexer stays with vLLM, since PAGEWARP_INDEXER is 0.",
+        "The indexer stays with vLLM: pagewarp does not take indexer_logits_dtype torch.bfloat16.",
+        "The sparse attention stays with vLLM: pagewarp does not take torch.float16 queries.",
+        "The sparse attention stays with vLLM: pagewarp does not take this layer "
+        "(dtype not supported).",
+    }
+
+
+def test_an_indexer_whose_tokens_vllms_attention_shards_stays(build, log, monkeypatch):
+    monkeypatch.setenv("PAGEWARP_SPARSE", "0")
+    impl = import_module(vllm_own_kernels.BACKEND).FlashAttnMLASparseImpl
+    sharded = property(lambda _: True, lambda *_: None)  # As under tensor parallelism.
+    monkeypatch.setattr(impl, "use_shardq", sharded, raising=False)
+    monkeypatch.setattr(f"{vllm_on_cpu.MLA}.allocate_shardq_buffers", lambda *_: None)
+    assert not pagewarps(build("glm"))
+    assert "The indexer stays with vLLM: pagewarp does not take sparse_mla_shard_q." in log
+
+
+def test_other_sparse_models_get_what_vllm_would_pick(build, log, monkeypatch):
+    """On a GPU, V4.1 has a faster layer that it picks only if no back end is named."""
+    v41 = import_module("vllm.models.deepseek_v41.nvidia.model")
+    monkeypatch.setattr(choice, "get_model_cls", lambda _: v41.DeepseekV41LLMForCausalLM)
+    config, _ = built = build("deepseek_v32", attention_backend="PAGEWARP_MLA")
+    assert "SparseBackend" not in pagewarps(built)
+
+    hopper = SimpleNamespace(DeepseekV41HopperAttention=torch.nn.Identity)
+    path = "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.attention"
+    monkeypatch.setitem(sys.modules, path, hopper)
+    monkeypatch.setattr(v41, "is_hopper", lambda: True)
+    assert v41._select_dsv4_attn_cls(config) is torch.nn.Identity
+    assert config.attention_config.backend.name == "PAGEWARP_MLA"
+    assert any(line.endswith("does not take those of DeepseekV41LLMForCausalLM.") for line in log)
