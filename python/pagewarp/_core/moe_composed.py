@@ -38,5 +38,5 @@ def composed_layer(
         return grouped_mm(rows, tensors[name].mT, offs=ends, bias=bias, sm_margin=sm_margin)
 
     inner = _gate(project(x[order // ids.shape[1]], "gate_up"), activation, limit)
-    results = project(inner, "down")[order.argsort()].unflatten(0, ids.shape)
+    results: Tensor = project(inner, "down")[order.argsort()].unflatten(0, ids.shape)
     return (results * tensors["weights"].where(is_here, 0)[..., None]).sum(1).to(x.dtype)
