@@ -10,7 +10,7 @@ import tomllib
 ROOT = Path(__file__).parents[2]
 
 sys.path.append(str(ROOT / "tests/python"))
-pytest.register_assert_rewrite("support.reference", "tiny_models")
+pytest.register_assert_rewrite("sglang_checks", "support.reference", "tiny_models")
 
 # The engines read these when they are imported.
 os.environ.update(

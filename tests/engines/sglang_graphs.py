@@ -8,8 +8,14 @@ from sglang.srt.model_executor.graph_shared_output import GraphSharedOutput
 from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
 from sglang.srt.model_executor.runner import decode_cuda_graph_runner, prefill_cuda_graph_runner
 from sglang.srt.model_executor.runner_backend import utils
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import (
+    use_breakable_capture_recorder,
+)
 from sglang.srt.speculative import multi_layer_eagle_draft_extend_cuda_graph_runner as layers
 from sglang.srt.speculative.eagle_draft_cuda_graph_runner import EAGLEDraftCudaGraphRunner
+from sglang.srt.speculative.eagle_draft_extend_cuda_graph_runner import (
+    EAGLEDraftExtendCudaGraphRunner,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -60,7 +66,36 @@ class GraphsOnCpu(utils.FullCudaGraphBackend):
         return self._outputs[shape_key]
 
 
+class BreakableGraph(Graph):
+    """Between its operators it runs the Python functions that SGLang keeps out of a graph."""
+
+    def register_eager_call(self, function):
+        self.calls.append((function, (), {}, None))
+
+    def retain_for_replay(self, value):
+        return value
+
+    def end_current_segment(self):
+        """The calls are one list."""
+
+    begin_next_segment = end_current_segment
+
+
+class BreakableGraphsOnCpu(utils.BreakableCudaGraphBackend):
+    replays = 0
+    replay = GraphsOnCpu.replay
+
+    def capture_session(self, stream):
+        return self.replay_session()
+
+    def capture_one(self, shape_key, forward_fn, capture_inputs=None, post_warmup_hook=None):
+        forward_fn()
+        with BreakableGraph() as graph, use_breakable_capture_recorder(graph):
+            self._graphs[shape_key], self._outputs[shape_key] = graph, forward_fn()
+
+
 def _do_without_streams():
+    utils.BreakableCudaGraphBackend = BreakableGraphsOnCpu
     utils.FullCudaGraphBackend = GraphsOnCpu
     for module in decode_cuda_graph_runner, prefill_cuda_graph_runner:
         module.get_or_create_global_graph_capture_stream = lambda: None
@@ -90,6 +125,14 @@ def capture_draft(worker):
     _do_without_streams()
     worker.cuda_graph_runner = EAGLEDraftCudaGraphRunner(worker)
     return worker.cuda_graph_runner.backend
+
+
+def capture_draft_extend(worker):
+    """Captures the graphs in which a draft model catches up with the verified tokens."""
+    _do_without_streams()
+    worker.draft_runner.graph_shared_output = GraphSharedOutput(device="cpu", max_rows=64)
+    worker.cuda_graph_runner_for_draft_extend = EAGLEDraftExtendCudaGraphRunner(worker)
+    return worker.cuda_graph_runner_for_draft_extend.backend
 
 
 def capture_draft_layers(worker):

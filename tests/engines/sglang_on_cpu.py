@@ -4,11 +4,13 @@ SGLang keeps its configuration in globals, so each server lives in a forked proc
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
 from array import array
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from unittest.mock import Mock, patch
 
@@ -24,6 +26,8 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+import_module("sglang.srt.models.registry")  # It imports every model: once, and not in each fork.
+gc.freeze()  # SGLang collects garbage around each capture, and would walk them all.
 
 FLAGS = """
     --attention-backend pagewarp --device cpu --dtype float32 --skip-tokenizer-init
@@ -31,6 +35,24 @@ FLAGS = """
     --chunked-prefill-size 48 --disable-overlap-schedule --grammar-backend none
     --cuda-graph-backend-decode disabled
 """
+
+
+class Changed:
+    """An object, but for some attributes."""
+
+    def __init__(self, original, **changes):
+        vars(self).update(changes, _original=original)
+
+    def __getattr__(self, name):
+        return getattr(self._original, name)
+
+
+@contextmanager
+def changed(module, getter, **changes):
+    """What `getter` returns has other attributes, as seen from `module`."""
+    get = getattr(module, getter)
+    with patch.object(module, getter, lambda: Changed(get(), **changes)):
+        yield
 
 
 def forked(function, *arguments):
@@ -50,9 +72,8 @@ def _avoid_native_kernels():
     sys.modules[module.__name__] = module
 
 
-def start(folder, flags=""):
-    """What `sglang serve` does to get a scheduler."""
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+def resolve(folder, flags):
+    """What `sglang serve` makes of its command line."""
     _avoid_native_kernels()
     load_plugins()
     parser = argparse.ArgumentParser()
@@ -61,7 +82,20 @@ def start(folder, flags=""):
     arguments = ServerArgs.from_cli_args(parser.parse_args(words))
     arguments.resolve_once()
     arguments.check_server_args()
+    return arguments
+
+
+def configure(folder, flags):
+    """What a scheduler's process does first."""
+    arguments = resolve(folder, flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+    return arguments
+
+
+def start(folder, flags=""):
+    """What `sglang serve` does to get a scheduler."""
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+    arguments = configure(folder, flags)
     return Scheduler(arguments, PortArgs.init_new(arguments))
 
 

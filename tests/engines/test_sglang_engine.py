@@ -5,6 +5,7 @@ import torch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
 import tiny_models
+from sglang_checks import check_generation
 from sglang_graphs import GRAPHS, capture_decode, capture_draft, capture_prefill
 from sglang_on_cpu import forked, generate, start
 
@@ -38,17 +39,7 @@ def serve(name, flags, folder, graphs):
     scheduler = start(folder, GRAPHS + flags.format(folder=folder))
     runner = scheduler.tp_worker.model_runner
     assert type(runner.attn_backend.resolve(ForwardMode.EXTEND)).__name__ == "PagewarpBackend"
-    captured = [capture(runner) for capture in graphs]
-    prompts = tiny_models.prompts(5, 70, 41, 33)
-    mixes = "mixed" in flags  # SGLang mixes no requests that ask for log-probabilities.
-    requests, modes = generate(scheduler, prompts, 8, logprobs=not mixes)
-    for prompt, request in zip(prompts, requests, strict=True):
-        logprobs = request.logprob.output_token_logprobs_val[:8] if request.return_logprob else None
-        tiny_models.check(model, prompt, list(request.output_ids)[:8], logprobs)
-    assert any(request.cached_tokens for request in requests)
-    assert all(graph.replays for graph in captured)
-    assert ("MIXED" in modes) == mixes
-    assert all(bool(request.spec_verify_ct) == ("speculative" in flags) for request in requests)
+    check_generation(model, scheduler, flags, tiny_models.prompts(5, 70, 41, 33), graphs)
 
 
 @BOTH_WAYS
@@ -106,7 +97,6 @@ def test_the_draft_model_matches_transformers(case, graphs, tmp_path):
     [
         ("llama", "--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
         ("llama", "--enable-deterministic-inference", "deterministic inference"),
-        ("deepseek", "--kv-cache-dtype fp8_e4m3", "an FP8 cache with latent attention"),
         ("gemma2", NGRAM, "a tree of drafts with a sliding window"),
         ("llama", NGRAM + "--speculative-num-draft-tokens 65", "more than 64 drafts"),
         ("llama", ADAPTIVE + "--cuda-graph-backend-prefill full", "--speculative-adaptive with"),

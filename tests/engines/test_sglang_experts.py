@@ -1,7 +1,6 @@
 """Checkpoints with routed experts, through SGLang's own loader, dispatcher and scheduler."""
 
 import os
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -24,26 +23,8 @@ from expert_checkpoints import CHECKPOINTS, EXPERTS, HIDDEN, INNER, PREFIX
 from pagewarp.integrations.sglang import expert_support
 from pagewarp.integrations.sglang import experts as plugin
 from sglang_graphs import GRAPHS, capture_decode
-from sglang_on_cpu import forked, generate, start
+from sglang_on_cpu import Changed, changed, forked, generate, start
 from support.experts import random_layer
-
-
-class Changed:
-    """An object, but for some attributes."""
-
-    def __init__(self, original, **changes):
-        vars(self).update(changes, _original=original)
-
-    def __getattr__(self, name):
-        return getattr(self._original, name)
-
-
-@contextmanager
-def changed(module, getter, **changes):
-    """What `getter` returns has other attributes, as seen from `module`."""
-    get = getattr(module, getter)
-    with patch.object(module, getter, lambda: Changed(get(), **changes)):
-        yield
 
 
 def serve(name, format, folder, flags=""):
