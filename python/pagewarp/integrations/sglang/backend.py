@@ -141,8 +141,10 @@ class PagewarpBackend(AttentionBackend):
         if step.window_table is not None and self.kv_layers.plays(layer.layer_id, _WINDOW):
             table, slots = step.window_table, self._window_slots[: len(slots)]
         if save_kv_cache and k is not None and v is not None:
-            append(layer, k, v, k_cache, v_cache, slots)
-        causal = layer.attn_type == AttentionType.DECODER
-        return attend(layer, q, k_cache, v_cache, step, table, causal=causal, sinks=sinks)
+            append(layer, k, v, k_cache, v_cache, slots, is_latent=self._is_latent)
+        causal, is_latent = layer.attn_type == AttentionType.DECODER, self._is_latent
+        return attend(
+            layer, q, k_cache, v_cache, step, table, causal=causal, sinks=sinks, is_latent=is_latent
+        )
 
     forward_decode = forward_extend

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_prefill_graph_scope
 from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
@@ -29,4 +31,7 @@ def may_expand(batch: Any) -> bool:
 
 
 def _method(attention: Any, batch: Any) -> Any:
-    return AttnForwardMethod.MHA if may_expand(batch) else AttnForwardMethod.MLA
+    # When the model expands, it writes the cache itself, and leaves out an FP8 cache's scale.
+    is_fp8 = get_token_to_kv_pool().dtype == torch.float8_e4m3fn
+    is_scaled = is_fp8 and attention.attn_mqa.k_scale_float not in (None, 1)
+    return AttnForwardMethod.MHA if may_expand(batch) and not is_scaled else AttnForwardMethod.MLA

@@ -31,10 +31,19 @@ def paged(buffer: Tensor, page_size: int) -> Tensor:
 
 
 def append(
-    layer: Layer, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+    layer: Layer,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    is_latent: bool = False,
 ) -> None:
     """Writes a step's keys and values to their slots."""
-    k_descale, v_descale = _descales(layer, k_cache)
+    k_descale, v_descale = _descales(layer, k_cache, is_latent)
+    if is_latent and k_descale is not None:  # With scales, the two caches must not overlap.
+        k, k_cache = k[..., v.shape[-1] :], k_cache[..., v.shape[-1] :]
     pagewarp.append_kv(
         k, v, k_cache, v_cache, slot_mapping=slots, k_descale=k_descale, v_descale=v_descale
     )
@@ -50,9 +59,10 @@ def attend(
     *,
     causal: bool = True,
     sinks: Tensor | None = None,
+    is_latent: bool = False,
 ) -> Tensor:
     """Attends over a cache by `table`, or without one over the step's own packed keys."""
-    k_descale, v_descale = _descales(layer, k)
+    k_descale, v_descale = _descales(layer, k, is_latent)
     out: Tensor = pagewarp.attention(
         q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
         k,
@@ -75,5 +85,7 @@ def attend(
     return out.flatten(1)
 
 
-def _descales(layer: Layer, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    return (layer.k_scale, layer.v_scale) if k.dtype == torch.float8_e4m3fn else (None, None)
+def _descales(layer: Layer, k: Tensor, is_latent: bool) -> tuple[Tensor | None, Tensor | None]:
+    if k.dtype != torch.float8_e4m3fn:
+        return None, None
+    return layer.k_scale, layer.k_scale if is_latent else layer.v_scale  # Its values are its keys.

@@ -25,13 +25,18 @@ _LAYER_DEFAULTS = {
 
 def check(runner: Any) -> None:
     """Refuses, by name, every setting of the server or the model that pagewarp cannot run."""
-    if runner.device == "cuda" and (reason := ops.why_no_gpu()):
-        raise RuntimeError(f"pagewarp cannot run: {reason}")
+    check_device(runner)
     found = dict.fromkeys([*_of_server(runner), *_of_speculation(runner), *_of_layers(runner)])
     if found:
         raise ValueError(
             f"pagewarp does not support {'; '.join(found)}. Choose another --attention-backend."
         )
+
+
+def check_device(runner: Any) -> None:
+    """Refuses a GPU that pagewarp has no kernels for."""
+    if runner.device == "cuda" and (reason := ops.why_no_gpu()):
+        raise RuntimeError(f"pagewarp cannot run: {reason}")
 
 
 def has_trees(runner: Any) -> bool:
@@ -45,11 +50,14 @@ def _of_server(runner: Any) -> Iterator[str]:
     refused = {
         f"a {config.dtype} model on a GPU": runner.device == "cuda" and config.dtype.itemsize != 2,
         f"--kv-cache-dtype {runner.kv_cache_dtype_str}": cache != config.dtype and not is_fp8,
-        "an FP8 cache with latent attention": is_fp8 and runner.use_mla_backend,
+        "an FP8 cache with latent attention on a GPU": (
+            is_fp8 and runner.use_mla_backend and runner.device == "cuda"
+        ),
         "--enable-unified-memory": runner.runner_ids.is_translating,
         "context parallelism": get_parallel().attn_cp_size > 1 or get_parallel().dcp_enabled,
         "chunked local attention": config.is_local_attention_model,
-        "sparse attention": is_deepseek_dsa(config.hf_config),
+        # Only a draft model comes here with it. See sparse_models.py.
+        "its name for a separate sparse draft model": is_deepseek_dsa(config.hf_config),
         "prefill-aware sliding windows": getattr(runner, "prefill_aware_swa", False),
         "diffusion language models": runner.server_args.dllm_algorithm is not None,
         "--prefill-only-disable-kv-cache": runner.server_args.prefill_only_disable_kv_cache,
@@ -84,8 +92,8 @@ def _of_layers(runner: Any) -> Iterator[str]:
         if is_fp8 and isinstance(layer.k_scale, float):
             yield "--quantization-param-path"
         k, v = layer.qk_head_dim, layer.v_head_dim
-        step, limit = (16, 256) if is_fp8 else (8, 512)
         is_latent = runner.use_mla_backend and 0 < k - v <= 64
+        step, limit = 16 if is_fp8 else 8, 256 if is_fp8 and not is_latent else 512
         if k % step or v % step or v > limit or (k > limit and not is_latent):
             yield f"heads of width {k}/{v}" + (" in an FP8 cache" if is_fp8 else "")
 
