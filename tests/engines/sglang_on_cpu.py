@@ -4,6 +4,7 @@ SGLang keeps its configuration in globals, so each server lives in a forked proc
 """
 
 import argparse
+import atexit
 import gc
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 import_module("sglang.srt.models.registry")  # It imports every model: once, and not in each fork.
 gc.freeze()  # SGLang collects garbage around each capture, and would walk them all.
+atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
 
 FLAGS = """
     --attention-backend pagewarp --device cpu --dtype float32 --skip-tokenizer-init
