@@ -24,8 +24,8 @@ from sglang_graphs import capture_decode, capture_draft, capture_draft_extend, c
 from sglang_on_cpu import Changed, forked, generate
 
 EXPERTS = "pagewarp runs the plain experts, in place of SGLang's MoE back end."
-ATTENTION = "pagewarp runs the sparse attention, in place of SGLang's kernels."
-INDEXER = "pagewarp runs the indexer, in place of SGLang's kernels."
+ATTENTION = "pagewarp runs the sparse attention."
+INDEXER = "pagewarp runs the indexer."
 GRAPHS = [capture_prefill, capture_decode]
 MTP = """
     --speculative-algorithm EAGLE --speculative-num-steps 3

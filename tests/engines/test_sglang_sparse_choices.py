@@ -104,7 +104,7 @@ def name_the_obstacles(folder):
         assert stays(**changes) == (why if attention else None, why if indexer else None)
 
     assert stays() == (None, None)
-    assert stays(device="cuda") == (": pagewarp has no cuda kernels for it.",) * 2
+    assert stays(device="cuda") == (": pagewarp has no kernels for it on cuda.",) * 2
     with patch.dict(os.environ, PAGEWARP_SPARSE="0"):
         assert stays() == (", since PAGEWARP_SPARSE is 0.", None)
 

@@ -5,7 +5,7 @@ loaders and models go by that method's class and attributes, so the method stays
 pagewarp's is mixed in to prepare and compute.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pagewarp._core.moe import MAX_EXPERTS
 from pagewarp._core.packed_experts import Format
-from pagewarp.integrations._engine_parts import Part
+from pagewarp.integrations._engine_parts import Engine, Part
 
 # How the names of the parameters start, for `gate_up` and for `down`.
 MATRICES = "w13", "w2"
@@ -39,42 +39,25 @@ MXFP4 = Storage("mxfp4")
 INT4 = Storage("int4", data="weight_packed")
 
 
-class Engine(NamedTuple):
-    """An engine's name and its two ways to log a line once, and what pagewarp mixes in."""
+def mix_in(
+    engine: Engine, mixin: type, method: Any, storage: Storage | None, obstacles: Iterable[str]
+) -> bool:
+    """Mixes into `method` if nothing is in the way, and logs who runs the experts.
 
-    name: str
-    inform: Callable[[str], None]
-    warn: Callable[[str], None]
-    mixin: type
-
-    def adopt(self, method: Any, storage: Storage | None, obstacles: Iterable[str]) -> bool:
-        """Mixes into `method` if nothing is in the way, and logs who runs the experts.
-
-        `storage` is None for a method that pagewarp does not know. `obstacles` is then not read.
-        """
-        stay = f"The experts stay with {self.name}"
-        if Part.EXPERTS.is_turned_off():
-            self.inform(f"{stay}, since {Part.EXPERTS.value} is 0.")
-            return False
-        reasons = ", ".join(obstacles) if storage else type(method).__name__
-        if reasons or storage is None:
-            self.warn(f"{stay}: pagewarp does not take {reasons}.")
-            return False
-        method.__class__ = _mixed(self.mixin, method.__class__, storage)
-        self.inform(
-            f"pagewarp runs the {storage.format} experts, in place of {self.name}'s MoE back end."
-        )
-        return True
+    `storage` is None for a method that pagewarp does not know. `obstacles` is then not read.
+    """
+    if engine.keeps(Part.EXPERTS, obstacles if storage else [type(method).__name__]) or not storage:
+        return False
+    method.__class__ = _mixed(mixin, method.__class__, storage)
+    engine.inform(
+        f"pagewarp runs the {storage.format} experts, in place of {engine.name}'s MoE back end."
+    )
+    return True
 
 
 @cache
 def _mixed(mixin: type, method: type, storage: Storage) -> type:
     return type(method.__name__, (mixin, method), {"storage": storage})
-
-
-def present(*tables: dict[str, Any]) -> list[str]:
-    """The obstacles that are there, from tables of their names and whether they are."""
-    return [name for table in tables for name, is_there in table.items() if is_there]
 
 
 def shard_width(format: Format, inner: int) -> int:

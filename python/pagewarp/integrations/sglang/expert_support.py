@@ -15,8 +15,8 @@ from pagewarp.integrations._engine_experts import (
     PLAIN,
     Storage,
     past_limits,
-    present,
 )
+from pagewarp.integrations._engine_parts import present
 
 # By the exact name of SGLang's method or of its scheme, since a subclass may store something else.
 _STORAGE = {

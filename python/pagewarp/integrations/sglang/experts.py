@@ -19,10 +19,11 @@ from pagewarp.integrations._engine_experts import (
     INT4,
     MATRICES,
     MXFP4,
-    Engine,
     Storage,
+    mix_in,
     weigh_input,
 )
+from pagewarp.integrations._engine_parts import Engine
 from pagewarp.integrations.sglang import expert_shapes
 from pagewarp.integrations.sglang.expert_support import Gating, gating_of, obstacles, storage_of
 from pagewarp.integrations.sglang.four_bits import FourBitStack
@@ -38,8 +39,8 @@ def register() -> None:
 
 def adopt(layer: Any) -> None:
     """Makes a new layer run on pagewarp if it can, and logs which of the two it is."""
-    engine = Engine("SGLang", print_info_once, print_warning_once, Experts)
-    if engine.adopt(layer.quant_method, storage_of(layer), obstacles(layer)):
+    engine = Engine("SGLang", print_info_once, print_warning_once)
+    if mix_in(engine, Experts, layer.quant_method, storage_of(layer), obstacles(layer)):
         layer.quant_method.attach(layer)
 
 

@@ -1,36 +1,27 @@
 """Which parts of a model with sparse attention pagewarp takes from SGLang's `dsa` back end."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.utils.log_utils import print_info_once, print_warning_once
 
-from pagewarp.integrations._engine_experts import present
-from pagewarp.integrations._engine_parts import Part
+from pagewarp.integrations._engine_parts import Engine, Part, present
 
 # DeepSeek-V3.2, GLM-5 and their draft layers. The other sparse models add steps of their own.
 _MODELS = (
     *("DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM", "DeepseekV3ForCausalLMNextN"),
     *("GlmMoeDsaForCausalLM", "GlmMoeDsaForCausalLMNextN"),
 )
-_NOUNS = {Part.SPARSE_ATTENTION: "sparse attention", Part.INDEXER: "indexer"}
 
 
 def takes(part: Part, backend: Any, runner: Any) -> bool:
     """Whether nothing is in the way. Logs who runs the part."""
-    noun, device = _NOUNS[part], torch.device(runner.device).type
-    stays = f"The {noun} stays with SGLang"
-    if part.is_turned_off():
-        print_info_once(f"{stays}, since {part.value} is 0.")
-    elif not part.has_kernels(device):
-        print_warning_once(f"{stays}: pagewarp has no {device} kernels for it.")
-    elif reasons := ", ".join(_obstacles(part, backend, runner)):
-        print_warning_once(f"{stays}: pagewarp does not take {reasons}.")
-    else:
-        print_info_once(f"pagewarp runs the {noun}, in place of SGLang's kernels.")
-        return True
-    return False
+    engine = Engine("SGLang", print_info_once, print_warning_once)
+    return engine.hands_over(
+        part, _obstacles(part, backend, runner), torch.device(runner.device).type
+    )
 
 
 def indexers_of(runner: Any) -> list[Any]:
@@ -39,11 +30,12 @@ def indexers_of(runner: Any) -> list[Any]:
     return [indexer for indexer in found if indexer is not None]
 
 
-def _obstacles(part: Part, backend: Any, runner: Any) -> list[str]:
+def _obstacles(part: Part, backend: Any, runner: Any) -> Iterator[str]:
     if (model := runner.model_config.hf_config.architectures[0]) not in _MODELS:
-        return [model]
+        yield model
+        return
     of_part = _of_indexer if part is Part.INDEXER else _of_attention
-    return present(_of_both(backend, runner), of_part(backend, runner))
+    yield from present(_of_both(backend, runner), of_part(backend, runner))
 
 
 def _of_both(backend: Any, runner: Any) -> dict[str, Any]:

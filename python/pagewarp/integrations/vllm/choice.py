@@ -17,12 +17,10 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from pagewarp.integrations._engine_experts import present
-from pagewarp.integrations._engine_parts import Part
+from pagewarp.integrations._engine_parts import Engine, Part, present
 from pagewarp.integrations.vllm.backend import in_machine
 
 _logger = init_logger("vllm.pagewarp")
-_WORDS = {Part.SPARSE_ATTENTION: "sparse attention", Part.INDEXER: "indexer"}
 
 
 def latent_backend(name: Any, layer: Any, by_name: Callable[[Any], Any]) -> Any:
@@ -75,18 +73,8 @@ def _knows(config: Any, package: str) -> bool:
 
 
 def _takes(part: Part, obstacles: Iterable[str]) -> bool:
-    """Logs who runs `part`. `obstacles` is read only if the part is on and has kernels."""
-    stays, device = f"The {_WORDS[part]} stays with vLLM", current_platform.device_type
-    if part.is_turned_off():
-        _logger.info_once(f"{stays}, since {part.value} is 0.")
-    elif not part.has_kernels(device):
-        _logger.warning_once(f"{stays}: pagewarp has no kernels for it on {device}.")
-    elif reasons := ", ".join(obstacles):
-        _logger.warning_once(f"{stays}: pagewarp does not take {reasons}.")
-    else:
-        _logger.info_once(f"pagewarp runs the {_WORDS[part]}.")
-        return True
-    return False
+    engine = Engine("vLLM", _logger.info_once, _logger.warning_once)
+    return engine.hands_over(part, obstacles, current_platform.device_type)
 
 
 def _in_v32(layer: Any, config: Any) -> Iterator[str]:

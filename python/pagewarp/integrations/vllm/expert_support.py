@@ -12,8 +12,8 @@ from pagewarp.integrations._engine_experts import (
     MXFP4,
     PLAIN,
     past_limits,
-    present,
 )
+from pagewarp.integrations._engine_parts import present
 from pagewarp.integrations.vllm.backend import in_machine
 
 # By the exact name of vLLM's method, since a subclass may store something else.

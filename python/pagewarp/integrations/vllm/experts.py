@@ -14,11 +14,12 @@ import pagewarp
 from pagewarp.integrations._engine_experts import (
     MATRICES,
     MXFP4,
-    Engine,
     Storage,
+    mix_in,
     shard_width,
     weigh_input,
 )
+from pagewarp.integrations._engine_parts import Engine
 from pagewarp.integrations.vllm.expert_support import ACTIVATIONS, STORAGE, obstacles
 
 # vLLM configures only the loggers under its own name.
@@ -27,9 +28,9 @@ _logger = init_logger("vllm.pagewarp")
 
 def adopt(layer: Any, method: Any, config: Any) -> None:
     """Makes `method` run on pagewarp if it can, and logs which of the two it is."""
-    engine = Engine("vLLM", _logger.info_once, _logger.warning_once, Experts)
+    engine = Engine("vLLM", _logger.info_once, _logger.warning_once)
     storage = STORAGE.get(type(method).__name__)
-    if not engine.adopt(method, storage, obstacles(layer, method, config)):
+    if not mix_in(engine, Experts, method, storage, obstacles(layer, method, config)):
         return
     method.experts_cls = None
     if getattr(method, "weight_scale_refine", None):
