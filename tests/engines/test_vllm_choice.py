@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
@@ -108,6 +109,19 @@ def test_the_names_of_latent_attention(build, name, prefill, expected):
         config.attention_config.mla_prefill_backend = prefill and MLAPrefillBackendEnum[prefill]
 
     assert pagewarps(build("deepseek", name_prefill, attention_backend=name)) == expected
+
+
+def test_layers_with_kernels_of_their_own_are_named(build, log, monkeypatch):
+    hybrid = transformers.Lfm2Config(
+        **tiny_models.SIZES, conv_dim=64, block_dim=64, layer_types=["conv", "full_attention"]
+    )
+    monkeypatch.setitem(tiny_models.CONFIGS, "hybrid", lambda: hybrid)
+    build("hybrid", attention_backend=None)
+    for name in "gemma2", "deepseek":
+        build(name)
+    assert not log
+    assert pagewarps(build("hybrid")) == {"Backend"}
+    assert log == {"These layers stay with vLLM's own kernels: ShortConv."}
 
 
 @pytest.mark.usefixtures("on_cuda")

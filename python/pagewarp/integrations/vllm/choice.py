@@ -1,4 +1,4 @@
-"""Who runs each of vLLM's latent and sparse layers under pagewarp's name.
+"""Who runs each of vLLM's attention layers under pagewarp's name.
 
 A part's module is imported only once the part can be taken, so that it cannot keep a model that
 stays with vLLM from starting.
@@ -12,13 +12,14 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from pagewarp.integrations._engine_parts import Engine, Part, present
-from pagewarp.integrations.vllm.backend import in_machine
+from pagewarp.integrations.vllm.backend import HopperBackend, in_machine
 
 _logger = init_logger("vllm.pagewarp")
 
@@ -58,6 +59,20 @@ def offer_indexer(indexer: Any, config: Any) -> None:
         from pagewarp.integrations.vllm.indexer import adopt
 
         adopt(indexer)
+
+
+def report_other_layers(model: Any) -> None:
+    """Some layers, such as MiniMax M3's sparse ones, never ask for the back end that was named."""
+    if type(model).__module__.startswith(("vllm.models.deepseek_v32.", "vllm.models.deepseek_v4.")):
+        return  # Each of their parts has had its line.
+    layers = (module for module in model.modules() if isinstance(module, AttentionLayerBase))
+    if others := sorted({type(layer).__name__ for layer in layers if not _is_ours(layer)}):
+        _logger.warning_once(f"These layers stay with vLLM's own kernels: {', '.join(others)}.")
+
+
+def _is_ours(layer: Any) -> bool:
+    backend = getattr(layer, "attn_backend", None)
+    return isinstance(backend, type) and issubclass(backend, HopperBackend)
 
 
 def _knows(config: Any, package: str) -> bool:

@@ -17,6 +17,8 @@ def install() -> None:
     wrap(RoutedExperts, "_get_quant_method", _choose_experts)
     wrap(selector, "_cached_get_attn_backend", _choose_backend)
     wrap(loader, "get_model_architecture", _import_model)
+    # The one call that sees a finished model while its configuration is current.
+    wrap(loader, "record_metadata_for_reloading", _model_built)
 
 
 def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -77,6 +79,14 @@ def _import_model(resolve: Callable[..., Any], model_config: Any) -> Any:
     if v41 := sys.modules.get("vllm.models.deepseek_v41.nvidia.model"):
         wrap(v41, "_select_dsv4_attn_cls", _choose_v4_layer)
     return architecture
+
+
+def _model_built(record: Callable[[Any], None], model: Any) -> None:
+    record(model)
+    if _config_if_picked():
+        from pagewarp.integrations.vllm.choice import report_other_layers
+
+        report_other_layers(model)
 
 
 def _choose_v4_layer(choose: Callable[..., Any], config: Any) -> Any:
