@@ -31,41 +31,50 @@ class Jobs {
 
   int64_t count() const { return firsts_.back(); }
 
+  /// Adds a block's weights to its rows' totals. No block waits for another here.
   template <class Machine>
-  void run_all(BackwardBlock<Machine>& worker, Crew<BackwardStorage>& crew) {
-    int entry = 0;
-    crew.take_jobs([&](int64_t job) {
-      while (firsts_[entry + 1] <= job) ++entry;
-      run(worker, entry, job);
-    });
+  void weigh(BackwardBlock<Machine>& worker, int64_t job) const {
+    const KeyBlock block = block_of(job);
+    const Range rows = block.rows(problem_);
+    worker.start(block);
+    for (int begin = rows.begin; begin < rows.end; begin += kBackwardRows) {
+      worker.weigh({begin, lesser(begin + kBackwardRows, rows.end)});
+    }
   }
-
- private:
-  int heads() const { return problem_.k.heads; }
 
   /// Rows go from last to first. Under a causal mask all blocks then start together, and under a
   /// window a later block starts on rows that the earlier one never sees.
   template <class Machine>
-  void run(BackwardBlock<Machine>& worker, int entry, int64_t job) {
-    const Sequence sequence = read_sequence(problem_, entry);
-    const Range live = sequence.live_keys(problem_);
-    const int64_t number = job - firsts_[entry];
-    const int first_key = live.begin + static_cast<int>(number / heads()) * kBackwardKeys;
-    const KeyBlock block{.sequence = sequence,
-                         .kv_head = static_cast<int>(number % heads()),
-                         .keys = {first_key, lesser(first_key + kBackwardKeys, live.end)}};
+  void run(BackwardBlock<Machine>& worker, int64_t job) {
+    const KeyBlock block = block_of(job);
+    const bool is_first = block.keys.begin == block.sequence.live_keys(problem_).begin;
     const Range rows = block.rows(problem_);
 
     worker.start(block);
     for (int end = rows.end; end > rows.begin; end -= kBackwardRows) {
       const int begin = greater(end - kBackwardRows, rows.begin);
       worker.visit({begin, end});
-      if (number >= heads()) await(job - heads(), begin);
+      if (!is_first) await(job - heads(), begin);
       worker.add_to_grad_q();
       pending_[job] = begin;
       pending_[job].notify_all();
     }
     worker.finish();
+  }
+
+ private:
+  int heads() const { return problem_.k.heads; }
+
+  KeyBlock block_of(int64_t job) const {
+    const auto entry =
+        static_cast<int>(std::ranges::upper_bound(firsts_, job) - firsts_.begin()) - 1;
+    const Sequence sequence = read_sequence(problem_, entry);
+    const Range live = sequence.live_keys(problem_);
+    const int64_t number = job - firsts_[entry];
+    const int first_key = live.begin + static_cast<int>(number / heads()) * kBackwardKeys;
+    return {.sequence = sequence,
+            .kv_head = static_cast<int>(number % heads()),
+            .keys = {first_key, lesser(first_key + kBackwardKeys, live.end)}};
   }
 
   /// Ends because an earlier block's rows never begin after a later one's.
@@ -134,7 +143,11 @@ void backward(const BackwardProblem& problem, InstructionSet set) {
 #pragma omp barrier
     run_with(set, [&]<class Machine>(Machine) {
       BackwardBlock<Machine> worker(problem, rows, crew.storage());
-      jobs.run_all(worker, crew);
+      if (problem.dtype == DType::float32) {
+#pragma omp for schedule(dynamic)
+        for (int64_t job = 0; job < jobs.count(); ++job) jobs.weigh(worker, job);
+      }
+      crew.take_jobs([&](int64_t job) { jobs.run(worker, job); });
     });
 #pragma omp barrier
     run_with(set, [&](auto /*machine*/) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "attention/cpu/backward_rows.hpp"
 #include "attention/problem/backward_problem.hpp"
@@ -61,7 +62,7 @@ struct alignas(64) BackwardStorage {
 template <class Machine>
 class BackwardBlock {
  public:
-  BackwardBlock(const BackwardProblem& problem, const BackwardRows& rows, BackwardStorage& storage)
+  BackwardBlock(const BackwardProblem& problem, BackwardRows& rows, BackwardStorage& storage)
       : problem_(problem), all_rows_(rows), storage_(storage) {}
 
   void start(const KeyBlock& block) {
@@ -73,13 +74,29 @@ class BackwardBlock {
     std::fill(grad_v().row(0), grad_v().row(key_count()), 0.F);
   }
 
+  /// Adds the block's weights to the totals of at most `kBackwardRows` rows.
+  void weigh(Range rows) {
+    compute_logits(rows);
+    const float cap = problem_.softcap;
+    for (int row = 0; row < rows.size(); ++row) {
+      const QueryRow place = block_.locate(problem_, rows.begin + row);
+      const RowStatistics statistics = all_rows_.statistics(place);
+      const Range seen = visible(row);
+      float* values = weights().row(row);
+      for (int key = seen.begin / kLanes * kLanes; key < seen.end; key += kLanes) {
+        const Floats logits = V::load(values + key);
+        V::store(values + key,
+                 weights_of(cap > 0 ? cap * V::tanh(logits / cap) : logits, statistics, 0));
+      }
+      if (seen.empty()) continue;
+      all_rows_.add_to_total(place, std::reduce(values + seen.begin, values + seen.end, 0.0));
+    }
+  }
+
   /// Adds the share of at most `kBackwardRows` rows to the block's own gradients.
   void visit(Range rows) {
-    rows_ = rows;
-    load_rows(queries(), problem_.q);
+    compute_logits(rows);
     load_rows(grad_out(), problem_.grad_out);
-    multiply_columns(weights(), queries(), by_key(storage_.key_columns), problem_.k.width,
-                     problem_.scale);
     multiply_columns(grad_logits(), grad_out(), by_key(storage_.value_columns), problem_.v.width,
                      1);
     for (int row = 0; row < rows.size(); ++row) differentiate_softmax(row);
@@ -154,10 +171,28 @@ class BackwardBlock {
         [=](int row, int key, Floats dots) { V::store(result.row(row) + key, dots * scale); });
   }
 
+  void compute_logits(Range rows) {
+    rows_ = rows;
+    load_rows(queries(), problem_.q);
+    multiply_columns(weights(), queries(), by_key(storage_.key_columns), problem_.k.width,
+                     problem_.scale);
+  }
+
+  /// exp(logit - lse), less the share `excess` of it.
+  static Floats weights_of(Floats logits, const RowStatistics& statistics, float excess) {
+    // The gap is about ln(keys), so what its rounding drops is several roundings of a weight.
+    const auto [gap, dropped] = V::subtract_exactly(V::broadcast(statistics.peak), logits);
+    // Only a hidden key, in a lane beside those that are seen, can lie above the LSE.
+    const Floats weights = V::exp(-V::max(gap + statistics.rest, Floats{}));
+    // Of an infinite gap, `dropped` is NaN.
+    return weights > 0 ? weights - weights * (dropped + excess) : weights;
+  }
+
   /// Turns a row's logits into weights, and the gradients of its weights into those of its logits.
   void differentiate_softmax(int row) const {
     const QueryRow place = block_.locate(problem_, rows_.begin + row);
-    const auto [peak, rest, delta] = all_rows_.statistics(place);
+    const RowStatistics statistics = all_rows_.statistics(place);
+    const float excess = all_rows_.excess(place);
     const float cap = problem_.softcap;
     float* weight_row = weights().row(row);
     float* grad_row = grad_logits().row(row);
@@ -165,14 +200,13 @@ class BackwardBlock {
 
     for (int key = seen.begin / kLanes * kLanes; key < seen.end; key += kLanes) {
       Floats logits = V::load(weight_row + key);
-      Floats grads = V::load(grad_row + key) - delta;
+      Floats grads = V::load(grad_row + key) - statistics.delta;
       if (cap > 0) {
         const Floats tanh = V::tanh(logits / cap);
         logits = cap * tanh;
         grads *= (1 - tanh) * (1 + tanh);
       }
-      // Only a hidden key, in a lane beside those that are seen, can lie above the LSE.
-      const Floats weights = V::exp(-V::max(peak - logits + rest, Floats{}));
+      const Floats weights = weights_of(logits, statistics, excess);
       V::store(weight_row + key, weights);
       V::store(grad_row + key, weights * grads);
     }
@@ -201,7 +235,7 @@ class BackwardBlock {
   }
 
   const BackwardProblem& problem_;
-  const BackwardRows& all_rows_;
+  BackwardRows& all_rows_;
   BackwardStorage& storage_;
   KeyBlock block_{};
   Range rows_{};

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "attention/cpu/row_state.hpp"
 #include "attention/problem/backward_problem.hpp"
@@ -37,7 +39,8 @@ class BackwardRows {
       : problem_(problem),
         stride_(round_up(problem.q.width, kMaxLanes)),
         statistics_(std::make_unique_for_overwrite<RowStatistics[]>(count())),
-        sums_(std::make_unique_for_overwrite<float[]>(count() * stride_)) {}
+        sums_(std::make_unique_for_overwrite<float[]>(count() * stride_)),
+        totals_(problem.dtype == DType::float32 ? count() : 0) {}
 
   RowStatistics statistics(QueryRow row) const { return statistics_[index(row)]; }
   /// From `row` on, and not yet scaled.
@@ -61,6 +64,23 @@ class BackwardRows {
     }
   }
 
+  /// Threads may add to one row at once: integers give the same total in any order.
+  void add_to_total(QueryRow row, double weights) {
+    if (std::isfinite(weights)) totals_[index(row)] += std::llround(weights / kTotalUnit);
+  }
+
+  /// The share by which a row's weights are too large, once all are in its total. The LSE's
+  /// rounding is several roundings of a float32 weight, and far below one of a 16-bit weight.
+  float excess(QueryRow row) const {
+    if (totals_.empty()) return 0;
+    const auto [peak, rest, delta] = statistics(row);
+    const double total = static_cast<double>(totals_[index(row)]) * kTotalUnit +
+                         std::exp(double{sink_of(row.head)} - peak - rest);
+    // More than rounding can explain comes from keys of another call, as in ring attention.
+    const double most = 0x1p-22 * std::clamp(std::abs(peak), 2.F, 0x1p11F);
+    return std::abs(total - 1) <= most ? static_cast<float>(1 - 1 / total) : 0;
+  }
+
   void write_grad_q(QueryRow row) {
     write_scaled(problem_.grad_q.row(row.slot, row.head), sums(row).data, problem_.scale,
                  problem_.dtype, problem_.q.width);
@@ -68,7 +88,7 @@ class BackwardRows {
 
   void write_grad_sink(int head) const {
     const DType dtype = problem_.sinks_dtype;
-    const float sink = read_element(problem_.sinks, dtype, head);
+    const float sink = sink_of(head);
     double sum = 0;
     // A sink of -inf has no weight, also in a row whose LSE is -inf.
     for (int entry = 0; sink != kMinusInfinity && entry < problem_.batch; ++entry) {
@@ -83,6 +103,13 @@ class BackwardRows {
   }
 
  private:
+  static constexpr double kTotalUnit = 0x1p-34;  ///< `kMaxTokens` weights of 1 then fit 63 bits.
+
+  float sink_of(int head) const {
+    if (problem_.sinks == nullptr) return kMinusInfinity;
+    return read_element(problem_.sinks, problem_.sinks_dtype, head);
+  }
+
   /// Summed by the product that sums a block's, and so rounded alike: grad_out · v and
   /// grad_out · out cancel exactly in a row that sees one key. With a stride of 1, that product's
   /// first column is `b`.
@@ -113,11 +140,9 @@ class BackwardRows {
       sum = sum * std::exp(double{peak} - top) + std::exp(double{logit} - top);
       peak = top;
     }
-    const float sink = problem_.sinks != nullptr
-                           ? read_element(problem_.sinks, problem_.sinks_dtype, row.head)
-                           : kMinusInfinity;
     RowStatistics& statistics = statistics_[index(row)];
-    statistics.rest = rest_of_lse(statistics.peak, peak, static_cast<float>(sum), sink);
+    statistics.rest =
+        rest_of_lse(statistics.peak, peak, static_cast<float>(sum), sink_of(row.head));
     statistics.peak = peak;
   }
 
@@ -133,6 +158,7 @@ class BackwardRows {
   ptrdiff_t stride_;
   std::unique_ptr<RowStatistics[]> statistics_;
   std::unique_ptr<float[]> sums_;
+  std::vector<std::atomic<int64_t>> totals_;  ///< Of each row's weights, in float32 calls alone.
 };
 
 }  // namespace pagewarp::cpu

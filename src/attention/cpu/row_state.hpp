@@ -15,7 +15,8 @@ struct RowTotal {
   float reference = kMinusInfinity;
   float sum = 0;
 
-  float logarithm() const { return reference + std::log(sum); }
+  /// Rounded once, since its error is in every weight that the backward pass makes from it.
+  float logarithm() const { return static_cast<float>(reference + std::log(double{sum})); }
 };
 
 struct RowState {

@@ -30,6 +30,18 @@ struct Simd {
   /// `a` if either is NaN.
   static Floats max(Floats a, Floats b) { return a < b ? b : a; }
 
+  struct Difference {
+    Floats rounded;
+    Floats dropped;  ///< What the rounding left out.
+  };
+
+  /// a - b, by Knuth's two-sum.
+  static Difference subtract_exactly(Floats a, Floats b) {
+    const Floats rounded = a - b;
+    const Floats of_b = a - rounded;
+    return {rounded, (a - (rounded + of_b)) + (of_b - b)};
+  }
+
   /// For x <= 0. Exactly 1 at 0, and exactly 0 where the result would not be a normal float.
   static Floats exp(Floats x) {
     const auto [power, fraction] = split_exp(x);
