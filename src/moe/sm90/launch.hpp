@@ -106,10 +106,13 @@ void launch_input_gradient(const Product& product, const GateBackward& gate, con
 void launch_weight_gradient(const Product& product, const Places& places, const Site& site);
 
 inline void launch(const Product& product, const Places& places, const Site& site) {
-  const auto for_format = product.format == WeightFormat::plain       ? launch_plain
-                          : product.format == WeightFormat::fp8_block ? launch_fp8_block
-                                                                      : launch_4_bits;
-  for_format(product, places, site);
+  if (product.format == WeightFormat::plain) {
+    launch_plain(product, places, site);
+  } else if (product.format == WeightFormat::fp8_block) {
+    launch_fp8_block(product, places, site);
+  } else {
+    launch_4_bits(product, places, site);
+  }
 }
 
 }  // namespace tiled

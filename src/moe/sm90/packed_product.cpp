@@ -34,8 +34,8 @@ void launch_product(const ProductProblem& problem, const ProductScratch& scratch
                         .gated = {problem.is_gated ? problem.out : Rows{}},
                         .gate = problem.gate};
   if (scratch.ids == nullptr) {
-    return tiled::launch(product, {scratch.routing.offsets, nullptr, scratch.routing.counters},
-                         site);
+    tiled::launch(product, {scratch.routing.offsets, nullptr, scratch.routing.counters}, site);
+    return;
   }
   streaming::launch(
       product,
