@@ -53,12 +53,18 @@ test: package
 	ctest --preset dev
 	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 
-test-engines: $(ENGINES:%=test-%)
-
 # The library keeps to PyTorch's stable ABI, so it loads under the version that each engine pins.
+test_engine = PYTHONPATH=$(abspath $(SITE)) OMP_NUM_THREADS=1 env -u PYTHONDONTWRITEBYTECODE \
+  build/engines/$(1)/bin/python -m pytest tests/engines/test_$(1)_*.py $(PYTEST_FLAGS)
+
+# Each engine's tests keep one core busy, so they run side by side. SGLang's report follows vLLM's.
+test-engines: package $(ENGINES:%=build/engines/%/ready)
+	$(call test_engine,sglang) > build/engines/sglang.log 2>&1 & sglang=$$!; \
+	  $(call test_engine,vllm); failed=$$?; \
+	  wait $$sglang || failed=1; cat build/engines/sglang.log; exit $$failed
+
 $(ENGINES:%=test-%): test-%: package build/engines/%/ready
-	PYTHONPATH=$(abspath $(SITE)) env -u PYTHONDONTWRITEBYTECODE \
-	  build/engines/$*/bin/python -m pytest tests/engines/test_$*_*.py $(PYTEST_FLAGS)
+	$(call test_engine,$*)
 
 test-wheel: package $(VENV)/has-torch $(VENV)/has-wheel
 	$(VENV)/bin/python -m pytest tests/wheel $(PYTEST_FLAGS)

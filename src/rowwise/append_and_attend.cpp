@@ -80,7 +80,7 @@ AppendProblem make_append(const AttentionArgs& args, const NewTokens& tokens) {
 
 /// Has the append rotate the queries into `memory`, and returns the tensor that they make there.
 Tensor rotate_queries(AppendProblem& append, const AttentionArgs& args, const NewTokens& tokens,
-                      void* memory) {
+                      void* memory) {  // NOLINT(misc-const-correctness): written through the view
   const Argument q("q", args.q);
   if (const Argument first{"rotary_seqlens", tokens.rotary_seqlens}) {
     first.require_shape({append.batch}, "[batch]");

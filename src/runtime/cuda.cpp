@@ -59,6 +59,7 @@ CurrentDevice::CurrentDevice(Device device) {
   if (current != device) earlier_ = {.device = current, .context = context};
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already found the functions
 CurrentDevice::~CurrentDevice() {
   if (earlier_.context != nullptr) {
     contexts().set_current(earlier_.context);

@@ -164,10 +164,11 @@ HostTensor ramp(HostTensor::Index shape, double first, double step, double slope
   HostTensor tensor(DType::float32, shape);
   const Tensor view = tensor.view();
   const int64_t width = view.shape[view.rank - 1];
-  auto* element = static_cast<float*>(view.data);
+  auto* elements = static_cast<float*>(view.data);
   for (int64_t row = 0; row < view.shape[0] * view.strides[0] / width; ++row) {
     for (int column = 0; column < width; ++column) {
-      *element++ = static_cast<float>(first + static_cast<double>(row) * step + column * slope);
+      elements[row * width + column] =
+          static_cast<float>(first + static_cast<double>(row) * step + column * slope);
     }
   }
   return tensor;

@@ -59,7 +59,7 @@ class GroupList {
   struct Matrix {
     int64_t offset = 0;  ///< In `memory_`, or 0 if the matrix is absent.
     int64_t stride = 0;
-    DType dtype{};
+    DType dtype = DType::float32;
     Major major{};
     int rows = 0;
     int columns = 0;
