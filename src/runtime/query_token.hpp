@@ -19,6 +19,10 @@ struct QueryToken {
                                             int64_t number) {
     const Slot slot{static_cast<int>(number / queries.capacity),
                     static_cast<int>(number % queries.capacity)};
+    return at(queries, batch, slot);
+  }
+
+  PAGEWARP_HOST_DEVICE static QueryToken at(const SequenceExtents& queries, int batch, Slot slot) {
     if (batch == 0) return {.slot = slot};
     const bool packed = queries.packing == Packing::packed;
     const int entry = packed ? queries.entry_at(slot.token, batch) : slot.page;

@@ -13,6 +13,7 @@
 #include "attention/cpu/backward_block.hpp"
 #include "attention/cpu/backward_rows.hpp"
 #include "runtime/cpu/crew.hpp"
+#include "runtime/query_token.hpp"
 
 namespace pagewarp::cpu {
 namespace {
@@ -101,14 +102,6 @@ void share_rows(const PagedTensor& tensor, const Visit& visit) {
   }
 }
 
-/// The entry whose queries a slot of q would be among. It may be none of the batch.
-int entry_of(const Problem& problem, Slot slot) {
-  if (problem.queries.packing == Packing::separate) return slot.page;
-  const int32_t* offsets = problem.queries.offsets;
-  const int32_t* next = std::upper_bound(offsets, offsets + problem.batch, slot.token);
-  return static_cast<int>(next - offsets) - 1;
-}
-
 template <class Machine>
 void prepare(const BackwardProblem& problem, BackwardRows& rows) {
   for (const PagedTensor& gradient : {problem.grad_k, problem.grad_v}) {
@@ -118,12 +111,10 @@ void prepare(const BackwardProblem& problem, BackwardRows& rows) {
   }
   share_rows(problem.q, [&](Slot slot, int head) {
     rows.clear({slot, head});
-    const int entry = entry_of(problem, slot);
-    if (entry < 0) return;
-    const Sequence sequence = read_sequence(problem, entry);
-    const int query = slot.token - sequence.queries.offset;
-    if (query >= sequence.queries.length) return;
-    const Range seen = problem.mask.visible(query, sequence.queries.length, sequence.keys);
+    const auto query = QueryToken::at(problem.queries, problem.batch, slot);
+    if (!query.is_used()) return;
+    const Sequence sequence = read_sequence(problem, query.entry);
+    const Range seen = problem.mask.visible(query.index, query.length, sequence.keys);
     rows.find_statistics<Machine>({slot, head}, sequence, seen);
   });
 }
