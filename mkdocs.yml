@@ -49,6 +49,7 @@ nav:
       - building-blocks.md
       - design.md
       - design-backward.md
+      - design-sparse.md
       - design-grouped.md
       - development.md
   - Reference:

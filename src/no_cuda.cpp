@@ -1,7 +1,9 @@
 // The GPU back end of a build without the CUDA toolkit: it refuses every call.
 #include "attention/sm90/backward.hpp"
 #include "attention/sm90/forward.hpp"
+#include "attention/sm90/sparse.hpp"
 #include "gemm/sm90/grouped_mm.hpp"
+#include "indexer/sm90/select_keys.hpp"
 #include "moe/sm90/moe.hpp"
 #include "rowwise/sm90/rowwise.hpp"
 #include "runtime/refuse.hpp"
@@ -22,6 +24,29 @@ size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor(
 void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor("q"); }
 
 std::string describe_forward(const Problem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("q");
+}
+
+size_t slots_workspace_bytes(const SparseProblem& /*problem*/) { refuse_cuda_tensor("q"); }
+
+void attend_slots(const SparseProblem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("q");
+}
+
+size_t blocks_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor("q"); }
+
+void attend_blocks(const Problem& /*problem*/, const BlockLists& /*blocks*/,
+                   const Launch& /*launch*/) {
+  refuse_cuda_tensor("q");
+}
+
+std::string describe_blocks(const Problem& /*problem*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("q");
+}
+
+size_t select_keys_workspace_bytes(const indexer::Problem& /*problem*/) { refuse_cuda_tensor("q"); }
+
+void select_keys(const indexer::Problem& /*problem*/, const Launch& /*launch*/) {
   refuse_cuda_tensor("q");
 }
 

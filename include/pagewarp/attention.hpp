@@ -79,10 +79,9 @@ struct AttentionArgs {
   /// 1 to 64, or 0 for as many as the sequence has queries, up to 64.
   int32_t tree_keys = 0;
 
-  /// Optional int32, for block-sparse attention on the CPU: [batch, tokens, kv_heads or 1, top], or
-  /// without the batch if `q` is packed. A query sees only the blocks that it lists, on top of
-  /// every other mask. An entry that names no block is skipped, and one that repeats counts each
-  /// time.
+  /// Optional int32, for block-sparse attention: [batch, tokens, kv_heads or 1, top], or without
+  /// the batch if `q` is packed. A query sees only the blocks that it lists, on top of every other
+  /// mask. An entry that names no block is skipped, and one that repeats counts each time.
   Tensor block_indices{};
   /// Block b is this many of the sequence's slots, from b times it on, counting the left pad.
   int64_t block_size = 0;

@@ -45,7 +45,7 @@ struct SelectKeysArgs {
 /// `args.out` may be absent.
 PAGEWARP_EXPORT size_t select_keys_workspace_bytes(const SelectKeysArgs& args);
 
-/// Runs on the CPU. It has no GPU kernel, and refuses CUDA tensors. Throws as `attention` does.
+/// Runs on the CPU, or enqueues on `stream` (a cudaStream_t). Throws as `attention` does.
 PAGEWARP_EXPORT void select_keys(const SelectKeysArgs& args, Workspace workspace = {},
                                  void* stream = nullptr);
 

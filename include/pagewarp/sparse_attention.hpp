@@ -53,7 +53,7 @@ struct SparseAttentionArgs {
 /// CPU. `args.out` may be absent.
 PAGEWARP_EXPORT size_t sparse_attention_workspace_bytes(const SparseAttentionArgs& args);
 
-/// Runs on the CPU. It has no GPU kernel, and refuses CUDA tensors. Throws as `attention` does.
+/// Runs on the CPU, or enqueues on `stream` (a cudaStream_t). Throws as `attention` does.
 PAGEWARP_EXPORT void sparse_attention(const SparseAttentionArgs& args, Workspace workspace = {},
                                       void* stream = nullptr);
 

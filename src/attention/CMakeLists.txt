@@ -12,6 +12,7 @@ target_sources(pagewarp_core PRIVATE
   problem/common_arguments.cpp
   problem/descale.cpp
   problem/sparse_arguments.cpp
+  schedule/list_schedule.cpp
   schedule/schedule.cpp
   sm90/choice.cpp # Needs no CUDA, so that every build tests it.
   sparse_attention.cpp
@@ -32,7 +33,12 @@ if(PAGEWARP_CUDA)
     sm90/general/float16.cu
     sm90/general/float8.cu
     sm90/planner/queue_planner.cu
-    sm90/planner/start_hints.cu)
+    sm90/planner/start_hints.cu
+    sm90/sparse.cpp
+    sm90/sparse/gqa/kernel.cu
+    sm90/sparse/merge.cu
+    sm90/sparse/mla/kernel.cu
+    sm90/sparse/mla/list_union.cu)
 endif()
 
 set_property(SOURCE cpu/backward.cpp cpu/forward.cpp cpu/sparse.cpp TARGET_DIRECTORY pagewarp_core

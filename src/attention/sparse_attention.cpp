@@ -1,18 +1,31 @@
-// The C++ entry points of sparse attention. Its checks refuse CUDA tensors.
+// The C++ entry points of sparse attention: check the call, then hand it to its device's back end.
 #include "pagewarp/sparse_attention.hpp"
 
 #include "attention/cpu/sparse.hpp"
 #include "attention/problem/sparse_arguments.hpp"
+#include "attention/sm90/sparse.hpp"
+#include "runtime/argument.hpp"
 
 namespace pagewarp {
 
 size_t sparse_attention_workspace_bytes(const SparseAttentionArgs& args) {
-  make_sparse_problem(args, Output::optional);
-  return 0;
+  const SparseProblem problem = make_sparse_problem(args, Output::optional);
+  return args.q.device != kCpu && problem.rows.q.has_rows() ? gpu::slots_workspace_bytes(problem)
+                                                            : 0;
 }
 
-void sparse_attention(const SparseAttentionArgs& args, Workspace /*workspace*/, void* /*stream*/) {
-  cpu::attend_slots(make_sparse_problem(args, Output::required), cpu::best_instruction_set());
+void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, void* stream) {
+  const SparseProblem problem = make_sparse_problem(args, Output::required);
+  if (!problem.rows.q.has_rows()) return;
+  if (args.q.device == kCpu) {
+    cpu::attend_slots(problem, cpu::best_instruction_set());
+    return;
+  }
+  require_workspace(workspace, gpu::slots_workspace_bytes(problem));
+  gpu::attend_slots(problem, {.device = args.q.device,
+                              .stream = stream,
+                              .workspace = workspace.data,
+                              .sm_margin = args.sm_margin});
 }
 
 }  // namespace pagewarp

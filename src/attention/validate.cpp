@@ -38,17 +38,6 @@ void validate_prefix(const Problem& problem) {
   }
 }
 
-void redirect_table(HostMirror& mirror, PageTable& table, size_t rows, size_t columns) {
-  if (table.ids == nullptr || rows == 0) return;
-  const auto stride = static_cast<size_t>(table.row_stride);
-  if (stride <= columns) {  // Rows that touch or overlap are one run.
-    mirror.redirect(table.ids, (rows - 1) * stride + columns);
-  } else {
-    table.ids = mirror.copy(table.ids, columns, rows, stride);
-    table.row_stride = static_cast<int64_t>(columns);
-  }
-}
-
 }  // namespace
 
 void validate_contents(const Problem& problem) {
@@ -75,14 +64,10 @@ void validate_device_contents(const Problem& problem, const gpu::Launch& launch)
   Problem mirrored = problem;
   HostMirror mirror(launch);
   const auto batch = static_cast<size_t>(problem.batch);
-  for (SequenceExtents* extents : {&mirrored.queries, &mirrored.keys}) {
-    mirror.redirect(extents->offsets, batch + 1);
-    mirror.redirect(extents->used, batch);
-    mirror.redirect(extents->left_pad, batch);
-  }
+  mirror.redirect(mirrored.queries, batch);
+  mirror.redirect(mirrored.keys, batch);
   mirror.redirect(mirrored.cache_batch_idx, batch);
-  redirect_table(mirror, mirrored.page_table, problem.cache_rows,
-                 problem.page_table.page_size.quotient(problem.keys.capacity));
+  mirror.redirect(mirrored.page_table, problem.cache_rows, problem.keys.capacity);
   validate_contents(mirrored);
 }
 

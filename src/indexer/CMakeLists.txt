@@ -3,6 +3,12 @@ target_sources(pagewarp_core PRIVATE
   problem/arguments.cpp
   select_keys.cpp
   validate.cpp)
+if(PAGEWARP_CUDA)
+  target_sources(pagewarp_core PRIVATE
+    sm90/scores/kernel.cu
+    sm90/select_keys.cpp
+    sm90/top_k/kernel.cu)
+endif()
 
 set_property(SOURCE cpu/select_keys.cpp TARGET_DIRECTORY pagewarp_core
   PROPERTY COMPILE_OPTIONS ${vector_flags})

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "runtime/host_mirror.hpp"
 #include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
 
@@ -35,6 +36,18 @@ void validate_contents(const Problem& problem) {
     validate_pages(problem.page_table, token.entry, {checked, visible}, problem.codes, "cache");
     checked = greater(checked, visible);
   }
+}
+
+void validate_device_contents(const Problem& problem, const gpu::Launch& launch) {
+  Problem mirrored = problem;
+  HostMirror mirror(launch);
+  mirror.redirect(mirrored.queries, problem.batch);
+  mirror.redirect(mirrored.keys, problem.batch);
+  mirror.redirect(mirrored.page_table, problem.batch, problem.keys.capacity);
+  auto& [lengths, page_stride, token_stride] = mirrored.row_lengths;
+  mirror.redirect_rows(lengths, page_stride, problem.q.pages,
+                       (problem.q.page_size - 1) * token_stride + 1);
+  validate_contents(mirrored);
 }
 
 }  // namespace pagewarp::indexer

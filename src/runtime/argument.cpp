@@ -148,13 +148,6 @@ void Argument::require_device_of(const Argument& other) const {
   }
 }
 
-void Argument::require_cpu(const char* feature) const {
-  if (device() != kCpu) {
-    refuse(name_, " is on ", device_text(device()), ", but ", feature,
-           " has no GPU kernel; expected a CPU tensor");
-  }
-}
-
 void Argument::require_aligned_data(int bytes) const {
   if (!is_aligned(tensor_->data, bytes)) {
     refuse(name_, " starts at address ", tensor_->data, "; expected data aligned to ", bytes,

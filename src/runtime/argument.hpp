@@ -76,8 +76,6 @@ class Argument {
   void require_float32_or(DType other) const;
   void require_valid_device() const;
   void require_device_of(const Argument& other) const;
-  /// For a `feature` that only the CPU back end has.
-  void require_cpu(const char* feature) const;
 
   void require_aligned_data(int bytes) const;
   /// Every element has an aligned address, which 64-bit arithmetic reaches.

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
+#include "pagewarp/device/paged_layout.hpp"
+#include "pagewarp/device/sequence_extents.hpp"
 #include "runtime/launch.hpp"
 
 namespace pagewarp {
@@ -17,6 +20,30 @@ class HostMirror {
   template <class T>
   void redirect(const T*& array, size_t entries) {
     if (array != nullptr) array = copy(array, entries, 1, entries);
+  }
+
+  void redirect(SequenceExtents& extents, size_t batch) {
+    redirect(extents.offsets, batch + 1);
+    redirect(extents.used, batch);
+    redirect(extents.left_pad, batch);
+  }
+
+  /// For a table whose rows have `capacity` slots.
+  void redirect(PageTable& table, size_t rows, int capacity) {
+    redirect_rows(table.ids, table.row_stride, rows, table.page_size.quotient(capacity));
+  }
+
+  /// For contiguous rows that start `stride` entries apart. It may change the stride.
+  template <class T>
+  void redirect_rows(const T*& array, int64_t& stride, size_t rows, size_t columns) {
+    if (array == nullptr || rows == 0) return;
+    const auto step = static_cast<size_t>(stride);
+    if (step <= columns) {  // Rows that touch or overlap are one run.
+      redirect(array, (rows - 1) * step + columns);
+    } else {
+      array = copy(array, columns, rows, step);
+      stride = static_cast<int64_t>(columns);
+    }
   }
 
   /// A copy without gaps of rows that start `stride` entries apart.

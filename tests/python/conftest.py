@@ -36,12 +36,6 @@ if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture
-def cpu():
-    """In place of `device`, for what has no GPU kernel."""
-    return "cpu"
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := ops.why_no_gpu()):
         pytest.skip(reason)

@@ -97,9 +97,9 @@ def attention(
         tree_mask: int64 [batch, tokens], or [tokens] if `q` is packed. A clear bit i of a query's
             word hides the i-th of its sequence's last `tree_keys` keys, on top of the other masks.
         tree_keys: 1 to 64, or 0 for as many as the sequence has queries, up to 64.
-        block_indices: For block-sparse attention, on the CPU only: int32
-            [batch, tokens, kv_heads or 1, top], or without the batch if `q` is packed. A query
-            sees only the blocks that it lists, on top of the other masks. -1 names none.
+        block_indices: For block-sparse attention: int32 [batch, tokens, kv_heads or 1, top], or
+            without the batch if `q` is packed. A query sees only the blocks that it lists, on top
+            of the other masks. -1 names none.
         block_size: Block b is this many of the sequence's slots, from b * block_size on, counting
             the left pad.
 

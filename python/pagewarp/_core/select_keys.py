@@ -27,8 +27,6 @@ def select_keys(
     A key's score is its scale times the sum over heads of `weights[h] * relu(q[h] @ k)`. The top-k
     is exact. Among equal scores the earlier key wins, and a score of NaN loses to all others.
 
-    It runs on the CPU only, and refuses CUDA tensors.
-
     Args:
         q: float8_e4m3fn, dense [batch, tokens, heads, 128], or packed [tokens, heads, 128] with
             `cu_seqlens_q`. Fold its scales into `weights`.

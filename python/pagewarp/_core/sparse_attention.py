@@ -36,10 +36,8 @@ def sparse_attention(
     All heads of a row share its list, and a key's first 512 columns are its value. The list is the
     mask: no other is applied. For separate K and V, see `block_indices` in `attention`.
 
-    It runs on the CPU only, and refuses CUDA tensors.
-
     Args:
-        q: [rows, heads, 576 or 512], in bfloat16 or float32. Any number of heads will do.
+        q: [rows, heads, 576 or 512], with any number of heads. bfloat16, or float32 on the CPU.
         cache: [pages, page_size, width of `q`] in the type of `q`, or with a `cache_format`
             [pages, page_size, bytes of a record] in uint8 or float8_e4m3fn. It is read in place.
         slots: int32 [rows, top]: page * page_size + the place in the page, in any order. One

@@ -6,33 +6,11 @@
 
 #include "attention/cpu/attention_tile.hpp"
 #include "attention/cpu/listed_keys.hpp"
+#include "attention/problem/listed_token.hpp"
 #include "runtime/cpu/crew.hpp"
-#include "runtime/query_token.hpp"
 
 namespace pagewarp::cpu {
 namespace {
-
-/// A token of `q` as a sequence of its own, which is empty if the token is not in use.
-struct Token {
-  Sequence sequence;
-  Range visible;  ///< The slots that the mask leaves it. Like blocks, they count the left pad.
-};
-
-Token read_token(const Problem& problem, const QueryToken& query) {
-  Token token{};
-  token.sequence.entry = query.slot.page;
-  if (query.is_used()) {
-    Sequence& sequence = token.sequence = read_sequence(problem, query.entry);
-    const int32_t* pads = problem.keys.left_pad;
-    const int pad = pads != nullptr && sequence.keys > 0 ? pads[query.entry] : 0;
-    const Range seen = problem.mask.visible(query.index, query.length, sequence.keys);
-    token.visible = {pad + seen.begin, pad + seen.end};
-    sequence.key_offset -= pad;
-  }
-  token.sequence.queries = {
-      .offset = query.slot.token, .length = query.is_used() ? 1 : 0, .reserved = 1};
-  return token;
-}
 
 /// `keys_of(item, query, visible)` makes each item's source of tiles.
 template <class KeysOf>
@@ -48,7 +26,7 @@ void attend_lists(const Problem& problem, InstructionSet set, KeysOf keys_of) {
     crew.take_jobs([&](int64_t job) {
       const auto query = QueryToken::at(problem.queries, problem.batch, job / token_items);
       const auto part = static_cast<int>(job % token_items);
-      const Token token = read_token(problem, query);
+      const auto token = ListedToken::read(problem, query);
       const WorkItem item{.sequence = token.sequence,
                           .kv_head = part / tiles,
                           .first_row = part % tiles * kTileRows,

@@ -176,7 +176,6 @@ class ProblemBuilder {
   }
 
   void read_latent() {
-    if (problem_.fp8_cache && is_latent()) q_.require_cpu("latent attention over an FP8 cache");
     problem_.keys_hold_values = keys_hold_values();
     if (problem_.keys_hold_values) {
       problem_.qv = cut_columns(problem_.q, problem_.v.width, problem_.dtype);

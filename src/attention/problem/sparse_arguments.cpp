@@ -10,6 +10,9 @@ namespace pagewarp {
 namespace {
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
+/// Two such lists are as many terms as the tensor cores should add up (runtime/long_runs.hpp).
+constexpr int kMaxSlots = 1 << 15;
+constexpr int kMaxListedHeadDim = 256;  ///< On a GPU.
 
 /// What a refusal calls the members of a `SelectedKeys`.
 struct KeyNames {
@@ -67,8 +70,11 @@ class SparseBuilder {
   void read_queries() {
     q_.require_rank(3, "[rows, heads, dim]");
     q_.require_valid_device();
-    q_.require_cpu("sparse_attention");
-    q_.require_dtype({DType::bfloat16, DType::float32});
+    if (q_.device() == kCpu) {
+      q_.require_dtype({DType::bfloat16, DType::float32});
+    } else {
+      q_.require_dtype({DType::bfloat16});
+    }
     const int64_t width = q_.size(-1);
     if (args_.qv ? width != kRotaryDim : width != kLatentDim && width != kLatentDim + kRotaryDim) {
       refuse("q has head dimension ", width, "; expected 576 or 512, or 64 beside a qv");
@@ -103,7 +109,7 @@ class SparseBuilder {
     slots.require_shape({q_.size(0), slots.size(1)}, "[rows, top]");
     source.lists = {.entries = index_data(slots, q_),
                     .token_stride = slots.stride(0),
-                    .top = slots.require_size(1, "entries in a row", 0, kMaxTokens)};
+                    .top = slots.require_size(1, "entries in a row", 0, kMaxSlots)};
     if (const Argument counts{names.counts, keys.counts}) {
       counts.require_shape({q_.size(0)}, "[rows]");
       source.lists.counts = index_data(counts, q_);
@@ -166,6 +172,17 @@ class SparseBuilder {
   Problem rows_;
 };
 
+void require_heads_for_gpu(const Problem& problem) {
+  if (problem.is_latent()) {
+    refuse("block_indices is given with latent attention on a GPU; expected separate k and v, or ",
+           "a call of sparse_attention");
+  }
+  if (const int width = std::max(problem.k.width, problem.v.width); width > kMaxListedHeadDim) {
+    refuse("block_indices is given with head dimension ", width, " on a GPU; expected at most ",
+           kMaxListedHeadDim);
+  }
+}
+
 }  // namespace
 
 SparseProblem make_sparse_problem(const SparseAttentionArgs& args, Output output) {
@@ -203,8 +220,15 @@ BlockLists make_block_lists(const AttentionArgs& args, const Problem& problem) {
                        .token_stride = indices.stride(-3),
                        .head_stride = indices.stride(-2),
                        .top = indices.require_size(-1, "entries in a row", 0, kMaxTokens)};
-  q.require_cpu("attention with block_indices");
-  return {.lists = lists, .block_size = static_cast<int>(args.block_size)};
+  // A larger block has no more keys, and every entry but 0 names none either way.
+  const int block_size =
+      std::min(static_cast<int>(args.block_size), std::max(problem.keys.capacity, 1));
+  if (int64_t{lists.top} * block_size > kMaxTokens) {
+    refuse("block_indices has ", lists.top, " entries in a row, of ", block_size,
+           " keys each; expected at most ", kMaxTokens, " keys in all");
+  }
+  if (q.device() != kCpu) require_heads_for_gpu(problem);
+  return {.lists = lists, .block_size = block_size};
 }
 
 }  // namespace pagewarp

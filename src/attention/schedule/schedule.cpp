@@ -19,9 +19,6 @@ constexpr int kPrefixTokensPerSequence = 8;
 /// Enough for one sequence to fill a GPU, without a second round on 128 SMs or more.
 constexpr int kSegmentsOfAllHeads = 128;
 
-/// The total takes a whole 32-byte sector, so that the sums stay aligned to them.
-int state_floats(const Problem& problem) { return problem.v.width + 8; }
-
 int states_in(int64_t bytes, const Problem& problem) {
   return static_cast<int>(bytes / static_cast<int64_t>(sizeof(float)) / state_floats(problem));
 }
@@ -46,6 +43,21 @@ bool queue_may_split(const Problem& problem, const Tiling& tiling, Route route) 
                        keys.used == nullptr && keys.left_pad == nullptr;
   const int64_t tiles = problem.q.tokens() * problem.q.heads / tiling.rows;
   return !uniform || tiles * kMinQueueSplits <= Schedule::kMaxQueueSplits;
+}
+
+LastRound last_round(const Problem& problem, const Schedule& schedule) {
+  // After more rounds than this, a last one costs too little to pay for the merges.
+  constexpr int kMaxRounds = 8;
+  if (!problem.is_latent() || schedule.route != Route::tile_queue || problem.prefix.is_this_pass)
+    return {};
+  const int tiles = schedule.cluster_rows.quotient_up(expected_rows(problem)) * problem.k.heads;
+  const int64_t all = int64_t{tiles} * problem.batch;
+  if (all < schedule.clusters || all > int64_t{kMaxRounds} * schedule.clusters) return {};
+  const int sequences = ceil_div(static_cast<int>(all % schedule.clusters), tiles);
+  if (sequences == 0) return {};
+  const int splits = std::min(schedule.clusters, schedule.queue_splits / 2) / (sequences * tiles);
+  if (splits < kMinQueueSplits) return {};
+  return {problem.batch - sequences, tiles, splits, sequences * tiles * splits};
 }
 
 /// Whether one stride leads through all the tensor's tokens.
@@ -118,6 +130,7 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int cluster
         std::clamp((budget - all_regions) / tiling.rows, 0, Schedule::kMaxQueueSplits);
     schedule.states += tiles * tiling.rows;
     schedule.queue_splits = std::min(tiles / tiling.cluster_size, 2 * clusters);
+    schedule.last_round = last_round(problem, schedule);
   }
   return schedule;
 }

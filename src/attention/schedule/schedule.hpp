@@ -39,8 +39,21 @@ struct Tiling {
   PAGEWARP_HOST_DEVICE int cluster_rows() const { return cluster_size * rows; }
 };
 
+/// From one state to the next. The total takes a whole 32-byte sector, so that the sums stay
+/// aligned to them.
+inline int state_floats(const Problem& problem) { return problem.v.width + 8; }
+
 /// The routes that are open. The host picks from shapes and hints. Either can serve any sequence.
 enum class Route { stream_k, tile_queue, both };
+
+/// Against wave quantisation when MLA decodes in the tile queue. Where like sequences leave a few
+/// tiles over for a last round, the batch's last sequences are split to fill it.
+struct LastRound {
+  int first_entry;
+  int tiles;  ///< That each is expected to have. One with more is not split on this account.
+  int splits;
+  int work_ids;  ///< The most that they take of `queue_splits`.
+};
 
 /// What the host settles, without seeing a length.
 struct Schedule {
@@ -67,6 +80,7 @@ struct Schedule {
   int segment_states;  ///< Under batch invariance, the room for all of one tile's segments.
   int most_segments;   ///< Of a tile.
   int queue_splits;    ///< Work ids that may be splits.
+  LastRound last_round;
 
   /// One that can measure sequences, but has no clusters and no states yet.
   PAGEWARP_HOST_DEVICE static Schedule of(const Tiling& tiling, Route route) {

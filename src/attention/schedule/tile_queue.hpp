@@ -56,15 +56,26 @@ struct QueueLoad {
   PAGEWARP_HOST_DEVICE int64_t cost() const { return int64_t{count} * (mean_blocks + kItemCost); }
 };
 
-/// The splits to cut each tile into. They take no more of the batch's splits than the tiles do of
+/// For tiles that are long beside the batch. They take no more of the splits than they do of
 /// `batch_cost`, so all sequences together stay within the schedule's.
-PAGEWARP_HOST_DEVICE int split_count(const Schedule& schedule, QueueLoad load, int64_t batch_cost) {
+PAGEWARP_HOST_DEVICE int splits_by_cost(const Schedule& schedule, QueueLoad load,
+                                        int64_t batch_cost) {
   const int64_t cost = load.mean_blocks + kItemCost;
-  if (cost * schedule.queue_splits < kMinQueueSplits * batch_cost) return 1;
+  const int budget = schedule.queue_splits - schedule.last_round.work_ids;
+  if (cost * budget < kMinQueueSplits * batch_cost) return 1;
   // One round of splits, unless rounding down would leave over a fifth of the clusters idle.
-  int64_t splits = cost * lesser(schedule.clusters, schedule.queue_splits) / batch_cost;
-  if (splits < 4) splits = cost * schedule.queue_splits / batch_cost;
-  const int count = lesser(static_cast<int>(splits), load.mean_blocks / kMinQueueSplitBlocks);
+  const int64_t splits = cost * lesser(schedule.clusters, budget) / batch_cost;
+  return static_cast<int>(splits < 4 ? cost * budget / batch_cost : splits);
+}
+
+/// The splits to cut each tile of batch entry `entry` into.
+PAGEWARP_HOST_DEVICE int split_count(const Schedule& schedule, int entry, QueueLoad load,
+                                     int64_t batch_cost) {
+  const LastRound& last = schedule.last_round;
+  const bool fills_last_round = entry >= last.first_entry && load.count <= last.tiles;
+  const int wanted =
+      greater(splits_by_cost(schedule, load, batch_cost), fills_last_round ? last.splits : 1);
+  const int count = lesser(wanted, load.mean_blocks / kMinQueueSplitBlocks);
   return count < kMinQueueSplits ? 1 : count;
 }
 
@@ -94,7 +105,7 @@ struct Candidate {
                                            const Sequence& sequence, int64_t batch_cost) {
     const QueueLoad load = QueueLoad::of(problem, schedule, sequence);
     if (load.count == 0) return {sequence, 0, 1, {0, 0, 0}};
-    const int splits = split_count(schedule, load, batch_cost);
+    const int splits = split_count(schedule, sequence.entry, load, batch_cost);
     const int work_ids = load.count * splits;
     return {sequence,
             class_of(load.mean_blocks / splits),

@@ -124,6 +124,7 @@ std::string describe_work(const Choice& choice) {
   if (choice.schedule.route == Route::stream_k) work = "decode";
   if (choice.schedule.route == Route::tile_queue) work = "prefill";
   if (shape.form == general::Form::fp8) work += over_fp8;
+  if (shape.form == general::Form::fp8_latent) work += " over an FP8 latent cache";
   if (shape.form == general::Form::latent) work += " over a latent cache";
   return work + widths(shape.head_dim, shape.value_dim);
 }

@@ -57,7 +57,6 @@ class ProblemBuilder {
                                              ? "[tokens, heads, 128] with cu_seqlens_q"
                                              : "[batch, tokens, heads, 128] without cu_seqlens_q");
     q_.require_valid_device();
-    q_.require_cpu("select_keys");
     q_.require_dtype({DType::float8_e4m3});
     if (q_.size(-1) != kHeadDim) {
       refuse("q has head dimension ", q_.size(-1), "; expected ", kHeadDim);

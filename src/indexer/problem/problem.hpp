@@ -53,7 +53,7 @@ struct Problem {
     return greater(keys[token.entry].length - token.length + token.index + 1, 0);
   }
 
-  PAGEWARP_HOST_DEVICE float scale(Slot key) const {
+  PAGEWARP_HOST_DEVICE const float& scale(Slot key) const {
     return reinterpret_cast<const float*>(codes.row({key.page, codes.page_size}, 0))[key.token];
   }
 

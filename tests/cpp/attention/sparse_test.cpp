@@ -28,11 +28,6 @@ Tensor as_shape(const HostTensor& entries, std::initializer_list<int64_t> shape)
   return Tensor::contiguous(entries.view().data, DType::int32, kCpu, shape);
 }
 
-Tensor on_gpu(Tensor tensor) {
-  tensor.device = 0;
-  return tensor;
-}
-
 /// One row over two caches. Every logit is 0 but that of the key whose values are 8: it is
 /// 64 * scale, from the rotary columns. The slots that are not selected hold NaN.
 struct Row {
@@ -169,41 +164,6 @@ TEST(BlockIndices, HaveNoBackwardPass) {
   const Blocks call;
   EXPECT_EQ(refusal_of([&] { attention_backward_workspace_bytes(call.args()); }),
             "block_indices is given, which has no backward pass; expected none");
-}
-
-/// The checks read no memory, so host addresses can stand for a GPU's.
-TEST(WithoutAGpuKernel, EachFeatureIsRefusedByName) {
-  const auto message = [](const std::string& feature) {
-    return "q is on CUDA device 0, but " + feature + " has no GPU kernel; expected a CPU tensor";
-  };
-  const Row row;
-  SparseAttentionArgs slots = row.args();
-  slots.q = on_gpu(slots.q);
-  EXPECT_EQ(refusal_of([&] { sparse_attention(slots); }), message("sparse_attention"));
-
-  const auto expect_refused = [&](AttentionArgs args, const std::string& feature) {
-    for (Tensor* tensor : {&args.q, &args.qv, &args.k, &args.v, &args.out, &args.block_indices}) {
-      *tensor = on_gpu(*tensor);
-    }
-    EXPECT_EQ(refusal_of([&] { attention_workspace_bytes(args); }), message(feature));
-    EXPECT_EQ(refusal_of([&] { describe_attention(args); }), message(feature));
-    EXPECT_EQ(refusal_of([&] { attention(args); }), message(feature));
-  };
-  const Blocks blocks;
-  expect_refused(blocks.args(), "attention with block_indices");
-
-  const HostTensor q(DType::bfloat16, {1, 1, 1, 576});
-  const HostTensor cache(DType::float8_e4m3, {1, 4, 1, 576});
-  const auto first = [](const HostTensor& tensor, int columns) {
-    Tensor view = tensor.view();
-    view.shape[3] = columns;
-    return view;
-  };
-  const std::string latent = "latent attention over an FP8 cache";
-  expect_refused({.q = q.view(), .k = cache.view(), .v = first(cache, 512)}, latent);
-  expect_refused(
-      {.q = first(q, 64), .k = first(cache, 64), .v = first(cache, 128), .qv = first(q, 128)},
-      latent);
 }
 
 }  // namespace

@@ -16,6 +16,7 @@
 #include "indexer/cpu/select_keys.hpp"
 #include "indexer/cpu/top_k.hpp"
 #include "indexer/problem/arguments.hpp"
+#include "indexer/problem/passes.hpp"
 #include "support/c_types.hpp"
 #include "support/instruction_sets.hpp"
 #include "support/refusal.hpp"
@@ -104,12 +105,18 @@ TEST(SelectKeys, PassesEveryArgumentFromC) {
   EXPECT_TRUE(std::string(pagewarp_last_error()).starts_with("sm_margin is -1"));
 }
 
-TEST(SelectKeys, RefusesAGpuByName) {
-  Step step;
-  SelectKeysArgs args = step.args();
-  args.q.device = 0;
-  EXPECT_EQ(refusal_of([&] { select_keys(args); }),
-            "q is on CUDA device 0, but select_keys has no GPU kernel; expected a CPU tensor");
+TEST(Passes, CoverAllRowsWithinTheWorkspace) {
+  for (const int rows : {1, 63, 2048, 2049, 8192}) {
+    for (const int keys : {64, 2049, 32768, 163840, 1 << 20, 1 << 25}) {
+      indexer::Problem problem{.top = 2048};
+      problem.q = {.pages = 1, .page_size = rows};
+      problem.keys.capacity = keys;
+      const auto passes = indexer::Passes::of(problem);
+      EXPECT_TRUE((Range{1, lesser(rows, indexer::kMaxPassRows) + 1}.contains(passes.rows)));
+      EXPECT_GE(passes.row_grades, keys > problem.top ? keys : 0);
+      EXPECT_LT(passes.grades() * sizeof(indexer::Grade), size_t{256} << 20) << rows << " " << keys;
+    }
+  }
 }
 
 TEST(StreamingTopK, KeepsTheBestAtEveryLengthAroundItsBuffer) {

@@ -161,7 +161,6 @@ CASES = {
     "sparse_attention_out": attending_sparsely,
     "version": nothing,
 }
-CPU_ONLY = {operator._opname for operator in ops.SELECT_KEYS + ops.SPARSE_ATTENTION}
 
 
 def test_every_operator_has_a_case():
@@ -172,22 +171,13 @@ def test_every_operator_has_a_case():
     assert ours == {*CASES}
 
 
-def opcheck(name, device):
-    operator = getattr(torch.ops.pagewarp, name).default
-    torch.library.opcheck(operator, arguments_for(operator, CASES[name](device)))
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name not in CPU_ONLY])
-def test_opcheck(device, name):
-    opcheck(name, device)
-
-
-@pytest.mark.parametrize("name", sorted(CPU_ONLY))
-def test_opcheck_without_a_gpu_kernel(cpu, name, monkeypatch):
+@pytest.mark.parametrize("name", CASES)
+def test_opcheck(device, name, monkeypatch):
     # `opcheck` looks for writes with `allclose`, which cannot take FP8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **x: allclose(a.double(), b.double(), **x))
-    opcheck(name, cpu)
+    operator = getattr(torch.ops.pagewarp, name).default
+    torch.library.opcheck(operator, arguments_for(operator, CASES[name](device)))
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name] is not nothing])

@@ -55,6 +55,8 @@ def latent_cache(
         exponents = torch.nn.functional.pad(scales.log2() + 127, (0, 1), value=255)
         parts = [torch.cat([as_bytes(codes), as_bytes(x[:, 448:512])], 1), exponents.byte()]
 
+    if form and device == "cuda":  # The tensor cores get code * scale in bfloat16.
+        keys = keys.float().bfloat16()
     dead = ~torch.isin(torch.arange(slots), live.cpu())
     paged = [p.masked_fill(dead[:, None], 0xFF).view(pages, page_size * p.shape[1]) for p in parts]
     record = sum(part.shape[1] for part in parts)

@@ -88,8 +88,10 @@ class Selection:
             return
         is_kept = torch.isin(torch.arange(len(scores)), kept)
         assert is_kept.sum() == len(kept)
-        if not is_kept.all():  # Only float32's rounding may swap two keys.
-            assert scores[~is_kept].max() - scores[is_kept].min() <= 2**-18 * scores.abs().max()
+        # Only rounding may swap two keys: float32's, or that of the FP8 tensor cores' 14 bits.
+        rounding = 2**-12 if self.device == "cuda" else 2**-18
+        if not is_kept.all():
+            assert scores[~is_kept].max() - scores[is_kept].min() <= rounding * scores.abs().max()
 
 
 def select_by_scale(scores, top, device, *, rows=1):

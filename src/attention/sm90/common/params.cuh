@@ -64,7 +64,11 @@ Params make_params(const Call& call) {
           .logits = LogitMap::of(problem.scale, problem.softcap),
           .schedule = choice.schedule,
           .plan = plan,
-          .states = States::of(problem, choice.schedule, plan)};
+          .states = States::of(problem, plan.states)};
+}
+
+PAGEWARP_DEVICE float descale_of(const Descale& descale, const WorkItem& item) {
+  return descale.data == nullptr ? 1 : *descale.at(item.sequence.entry, item.kv_head);
 }
 
 /// The descales of one sequence and KV head, applied.

@@ -9,7 +9,7 @@
 #include <numbers>
 
 #include "attention/problem/problem.hpp"
-#include "attention/sm90/planner/device_plan.hpp"
+#include "attention/schedule/schedule.hpp"
 #include "pagewarp/device/ptx.cuh"
 
 namespace pagewarp::gpu {
@@ -28,8 +28,8 @@ struct States {
   int stride;
   int width;
 
-  static States of(const Problem& problem, const Schedule& schedule, const DevicePlan& plan) {
-    return {plan.states, schedule.state_floats, problem.v.width};
+  static States of(const Problem& problem, float* data) {
+    return {data, state_floats(problem), problem.v.width};
   }
 
   PAGEWARP_DEVICE float* sums(int state) const { return data + int64_t{state} * stride; }

@@ -85,6 +85,14 @@ PAGEWARP_DEVICE float sum_in_float16(const RegisterTile<__half, kKeys>& weights,
   return __low2float(sums[0]) + __high2float(sums[0]);
 }
 
+/// How the softmax writes its weights, in order. A kernel may overload it for another home.
+template <class T, int kKeys>
+PAGEWARP_DEVICE void put_pair(RegisterTile<T, kKeys>& weights, int index, uint32_t pair) {
+  weights.pairs[index] = pair;
+  // Or the compiler puts the rounding off past the vote, and keeps every weight for it.
+  ptx::pin(weights.pairs[index]);
+}
+
 /// A block that has been weighed against the old references.
 struct Trial {
   PerRow<float> sums;  ///< Of the thread's weights.
@@ -121,9 +129,8 @@ class Softmax {
   }
 
   /// Weighs a block against the references as they are. `accept` or `settle` must follow.
-  template <int kKeys, class T>
-  PAGEWARP_DEVICE Trial try_block(const Accumulator<kKeys>& scores,
-                                  RegisterTile<T, kKeys>& weights) const {
+  template <int kKeys, class Weights>
+  PAGEWARP_DEVICE Trial try_block(const Accumulator<kKeys>& scores, Weights& weights) const {
     const PerRow<float> sums = weigh(scores, weights);
     return {sums, __any_sync(kWholeWarp,
                              any_far_ | (sums.of[0] > kMaxSum) | (sums.of[1] > kMaxSum)) != 0};
@@ -133,9 +140,9 @@ class Softmax {
   PAGEWARP_DEVICE void accept(const Trial& trial) { add(trial.sums); }
 
   /// Weighs the block again if its trial failed. It may change the scores.
-  template <int kKeys, class T>
+  template <int kKeys, class Weights>
   [[nodiscard]] PAGEWARP_DEVICE Rescale settle(const Trial& trial, Accumulator<kKeys>& scores,
-                                               RegisterTile<T, kKeys>& weights) {
+                                               Weights& weights) {
     PerRow<float> sums = trial.sums;
     Rescale rescale{.needed = trial.failed};
     if (trial.failed) [[unlikely]] {
@@ -168,9 +175,8 @@ class Softmax {
   static constexpr float kBiasOfNoKeys = 1e38;
 
   /// Returns the sums of the thread's weights.
-  template <int kKeys, class T>
-  PAGEWARP_DEVICE PerRow<float> weigh(const Accumulator<kKeys>& scores,
-                                      RegisterTile<T, kKeys>& weights) const {
+  template <int kKeys, class Weights>
+  PAGEWARP_DEVICE PerRow<float> weigh(const Accumulator<kKeys>& scores, Weights& weights) const {
     PerRow<float> sums;
     PAGEWARP_UNROLL
     for (int c = 0; c < scores.kColumnsPerThread; c += 2) {
@@ -179,9 +185,7 @@ class Softmax {
         const float low = ptx::exp2(fmaf(scores(r, c), map_.outer_log2, bias_[r]));
         const float high = ptx::exp2(fmaf(scores(r, c + 1), map_.outer_log2, bias_[r]));
         sums.of[r] = c == 0 ? low + high : sums.of[r] + low + high;
-        weights.pairs[c + r] = ptx::pack<T>(low, high);
-        // Or the compiler puts the rounding off past the vote, and keeps every weight for it.
-        ptx::pin(weights.pairs[c + r]);
+        put_pair(weights, c + r, ptx::pack<typename Weights::Element>(low, high));
       }
     }
     if constexpr (kSumming == Summing::float16)
@@ -200,9 +204,8 @@ class Softmax {
   }
 
   /// As `weigh`, after references have moved.
-  template <int kKeys, class T>
-  PAGEWARP_DEVICE PerRow<float> weigh_anew(Accumulator<kKeys>& scores,
-                                           RegisterTile<T, kKeys>& weights) {
+  template <int kKeys, class Weights>
+  PAGEWARP_DEVICE PerRow<float> weigh_anew(Accumulator<kKeys>& scores, Weights& weights) {
     set_biases();
     if (any_far_) [[unlikely]] {
       PAGEWARP_UNROLL

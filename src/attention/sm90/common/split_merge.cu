@@ -1,4 +1,4 @@
-// Split-KV's merge kernel: a CTA for each merge.
+// Split-KV's merge kernels. Both have a CTA for each of the schedule's merges.
 #include "attention/sm90/common/split_merge.hpp"
 #include "attention/sm90/common/split_merge_rows.cuh"
 #include "runtime/cuda.hpp"
@@ -26,18 +26,64 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpThreads, kBatch == kSmallMerge
   merge_rows<T, kBatch>(problem, states, merge, warp_index(), blockDim.x / kWarpThreads);
 }
 
+/// A bit for each merge that has splits: lane i has those from 32 i on.
+PAGEWARP_DEVICE unsigned open_merges(const Merge* merges) {
+  constexpr int kWords = ceil_div(Schedule::kMaxMerges, kWarpThreads);
+  int splits[kWords];
+  PAGEWARP_UNROLL
+  for (int word = 0; word < kWords; ++word) {
+    const unsigned index = word * kWarpThreads + lane_index();
+    splits[word] = index < gridDim.x ? merges[index].splits : 0;
+  }
+  unsigned own = 0;
+  PAGEWARP_UNROLL
+  for (int word = 0; word < kWords; ++word) {
+    const unsigned open = __ballot_sync(kWholeWarp, splits[word] > 0);
+    if (lane_index() == word) own = open;
+  }
+  return own;
+}
+
+/// A few long sequences leave a few merges of many splits, which at MLA's width are megabytes each.
+/// So all CTAs share the merges that are open, at the cost of one more trip to memory.
+template <class T>
+__global__ void __launch_bounds__(kMaxWarps* kWarpThreads, 1)
+    shared_merge_kernel(const __grid_constant__ MergeParams params) {
+  ptx::allow_next_grid();
+  ptx::wait_for_earlier_grids();
+
+  const auto& [problem, merges, states] = params;
+  const unsigned open = open_merges(merges);
+  const auto [before, count] = warp_sums(__popc(open));
+  if (count == 0) return;
+  const int nth = blockIdx.x % count;
+  const bool has_nth = Range{before, before + __popc(open)}.contains(nth);
+  const Merge merge = merges[__reduce_max_sync(
+      kWholeWarp, has_nth ? lane_index() * kWarpThreads + __fns(open, 0, nth - before + 1) : 0)];
+
+  const int ctas = ceil_div(gridDim.x - nth, count);
+  const int row_parts = ceil_div(states.width, kMergeColumns);
+#pragma unroll 1
+  for (int part = warp_index() * ctas + blockIdx.x / count; part < merge.rows.size() * row_parts;
+       part += ctas * (blockDim.x / kWarpThreads)) {
+    merge_columns<T, kLargeMergeBatch>(problem, states, merge, merge.rows.begin + part / row_parts,
+                                       part % row_parts * kMergeColumns);
+  }
+}
+
 /// The small kernel takes half as many SMs from the launch that follows, while it waits under PDL.
 template <class T>
 auto kernel_for(const Problem& problem, const Schedule& schedule) {
-  return expects_few_splits(problem, schedule) ? merge_kernel<T, kSmallMergeBatch>
-                                               : merge_kernel<T, kLargeMergeBatch>;
+  if (expects_few_splits(problem, schedule)) return merge_kernel<T, kSmallMergeBatch>;
+  return problem.v.width > 2 * kMergeColumns ? shared_merge_kernel<T>
+                                             : merge_kernel<T, kLargeMergeBatch>;
 }
 
 }  // namespace
 
 void launch_merges(const Problem& problem, const Schedule& schedule, const DevicePlan& plan,
                    cudaStream_t stream) {
-  const MergeParams params{problem, plan.merges, States::of(problem, schedule, plan)};
+  const MergeParams params{problem, plan.merges, States::of(problem, plan.states)};
   const auto kernel = problem.dtype == DType::bfloat16
                           ? kernel_for<__nv_bfloat16>(problem, schedule)
                           : kernel_for<__half>(problem, schedule);

@@ -74,28 +74,37 @@ PAGEWARP_DEVICE void finish(const Problem& problem, QueryRow place, int column, 
 
 }  // namespace detail
 
+inline constexpr int kMergeLaneColumns = 4;
+inline constexpr int kMergeColumns = kWarpThreads * kMergeLaneColumns;
+
+/// A warp merges `kMergeColumns` columns of one row, from `first` on.
+template <class T, int kBatch>
+PAGEWARP_DEVICE void merge_columns(const Problem& problem, const States& states, const Merge& merge,
+                                   int row, int first) {
+  const WorkItem& item = merge.item;
+  const int column = first + lane_index() * kMergeLaneColumns;
+  const int splits = row < item.used_rows(problem) ? merge.splits : 0;
+  const detail::Part part =
+      detail::fold_splits<kBatch>(states, merge.first_state + row, merge.stride, splits, column);
+  if (column >= states.width) return;
+  if (item.result_state == kNoState) {
+    detail::finish<T>(problem, item.locate(problem, row), column, part);
+  } else {
+    const int state = item.result_state + row;
+    *reinterpret_cast<float4*>(states.sums(state) + column) = part.sums;
+    if (column == 0) *states.total(state) = {part.total.reference, part.total.sum};
+  }
+}
+
 /// The part of `warp`, which is one of `warps`.
 template <class T, int kBatch>
 PAGEWARP_DEVICE void merge_rows(const Problem& problem, const States& states, const Merge& merge,
                                 int warp, int warps) {
-  constexpr int kLaneColumns = 4;
-  const WorkItem& item = merge.item;
 #pragma unroll 1
   for (int row = merge.rows.begin + warp; row < merge.rows.end; row += warps) {
 #pragma unroll 1
-    for (int first = 0; first < states.width; first += kWarpThreads * kLaneColumns) {
-      const int column = first + lane_index() * kLaneColumns;
-      const int splits = row < item.used_rows(problem) ? merge.splits : 0;
-      const detail::Part part = detail::fold_splits<kBatch>(states, merge.first_state + row,
-                                                            merge.stride, splits, column);
-      if (column >= states.width) continue;
-      if (item.result_state == kNoState) {
-        detail::finish<T>(problem, item.locate(problem, row), column, part);
-      } else {
-        const int state = item.result_state + row;
-        *reinterpret_cast<float4*>(states.sums(state) + column) = part.sums;
-        if (column == 0) *states.total(state) = {part.total.reference, part.total.sum};
-      }
+    for (int first = 0; first < states.width; first += kMergeColumns) {
+      merge_columns<T, kBatch>(problem, states, merge, row, first);
     }
   }
 }

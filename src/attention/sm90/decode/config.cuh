@@ -44,6 +44,7 @@ struct Config {
   using QueryTile = SharedTile<Factor, kTileRows, kShape.width,
                                lesser(256 / kShape.width, 512 / kShape.block_keys)>;
   using WeightTile = SharedTile<Factor, kTileRows, kShape.block_keys>;
+  using Queue = WorkQueue;
 };
 
 /// What comes with the queries of an item over an FP8 cache.
@@ -64,7 +65,7 @@ struct SharedMemory {
   Pipeline<Config::QueryTile::kStages> query_pipeline;
   Pipeline<Config::CacheTile::kStages> key_pipeline;
   Pipeline<Config::CacheTile::kStages> value_pipeline;
-  WorkQueue queue;
+  typename Config::Queue queue;
 };
 
 }  // namespace pagewarp::gpu::fwd::decode

@@ -5,9 +5,6 @@
 // up with memory without overlapping anything.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
 #include "attention/sm90/decode/config.cuh"
 #include "attention/sm90/decode/output.cuh"
 #include "attention/sm90/decode/products.cuh"
@@ -31,7 +28,9 @@ class Consumer {
         keys_(params, shared.keys, shared.key_pipeline),
         values_(params, shared.values, shared.value_pipeline) {}
 
-  PAGEWARP_DEVICE void attend(const WorkItem& item) {
+  /// `mask(scores, block)` is called for all but the item's `unmasked_blocks`.
+  template <class Mask>
+  PAGEWARP_DEVICE void attend(const WorkItem& item, Mask mask) {
     const int query_stage = queries_.wait();
     fence_tile_writes();
     const Scales scales = scales_of(query_stage);
@@ -46,7 +45,7 @@ class Consumer {
       score(scores, query_stage);
       if (block == blocks.end - 1) queries_.release(query_stage);
       make_logits(scores, scales);
-      if (!unmasked_blocks.contains(block)) mask(scores, item, block);
+      if (!unmasked_blocks.contains(block)) mask(scores, block);
       const PerQuery<float> factors = softmax.weigh(scores);
       add_values(output, factors, scores);
     }
@@ -97,34 +96,6 @@ class Consumer {
     // Rounded on its own, so that the greatest logit less the reference is exactly 0.
     for_each_value<kKeySlabs>([&](int slab, int r, int c) {
       scores[slab](r, c) = __fmul_rn(scores[slab](r, c), map.outer);
-    });
-  }
-
-  PAGEWARP_DEVICE void mask(Scores& scores, const WorkItem& item, int block) const {
-    const Problem& problem = params_.problem;
-    const auto key_of = [block](int slab, int r) {
-      return block * kShape.block_keys + slab * kFragmentRows + fragment_row(r);
-    };
-    PerQuery<Range> visible;
-    PAGEWARP_UNROLL
-    for (int c = 0; c < kOwnQueries; ++c) visible.of[c] = item.visible(problem, fragment_column(c));
-    for_each_value<kKeySlabs>([&](int slab, int r, int c) {
-      if (!visible.of[c].contains(key_of(slab, r))) scores[slab](r, c) = -INFINITY;
-    });
-    if (problem.tree.words == nullptr) [[likely]]
-      return;
-
-    const int first_key = problem.tree.first_key(item.sequence.queries.length, item.sequence.keys);
-    PerQuery<uint64_t> hidden;
-    PAGEWARP_UNROLL
-    for (int c = 0; c < kOwnQueries; ++c) {
-      hidden.of[c] = item.hidden_by_tree(problem, fragment_column(c));
-    }
-    for_each_value<kKeySlabs>([&](int slab, int r, int c) {
-      const int bit = key_of(slab, r) - first_key;
-      if (Range{0, kMaxTreeKeys}.contains(bit) && (hidden.of[c] >> bit & 1) != 0) {
-        scores[slab](r, c) = -INFINITY;
-      }
     });
   }
 

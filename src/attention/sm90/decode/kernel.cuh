@@ -8,9 +8,11 @@
 
 #include "attention/sm90/common/set_up.cuh"
 #include "attention/sm90/common/split_merge_last_cta.cuh"
+#include "attention/sm90/decode/barriers.cuh"
 #include "attention/sm90/decode/config.cuh"
 #include "attention/sm90/decode/consumer.cuh"
 #include "attention/sm90/decode/launch.hpp"
+#include "attention/sm90/decode/mask.cuh"
 #include "attention/sm90/decode/queries.cuh"
 #include "attention/sm90/producer/head_start.cuh"
 #include "attention/sm90/producer/kv_loader.cuh"
@@ -40,16 +42,6 @@ struct KnownCall {
     schedule.cluster_rows = kClusterRows;
   }
 };
-
-template <class Config>
-PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& shared) {
-  const int fill_arrivals = arrivals_of_fill<typename Config::CacheTile>(params);
-  shared.query_pipeline.init(kQueryArrivals<Config>, kWarpgroupWarps);
-  shared.key_pipeline.init(fill_arrivals, kWarpgroupWarps);
-  shared.value_pipeline.init(fill_arrivals, kWarpgroupWarps);
-  shared.queue.init(kLoaderWarps + kWarpgroupWarps, /*cluster_size=*/1);
-  fence_barrier_init();
-}
 
 template <class Config>
 PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared, int warp) {
@@ -93,7 +85,10 @@ __global__ void __launch_bounds__(kThreads, kRoles.ctas_per_sm)
       prefetch(queue.items[0], 1, kWarpgroupThreads);
     }
     Consumer<Config> consumer(params, shared);
-    queue.for_each([&](const WorkItem& item) { consumer.attend(item); });
+    queue.for_each([&](const WorkItem& item) {
+      consumer.attend(
+          item, [&](auto& scores, int block) { mask_range(scores, params.problem, item, block); });
+    });
   }
   merge_if_last<typename Config::Out, kLargeMergeBatch>(
       params, queue.range.edges,

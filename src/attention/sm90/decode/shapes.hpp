@@ -18,11 +18,14 @@ struct Shape {
   int width;       ///< Of the keys and of the values.
   int block_keys;  ///< As many as make a tile of 16 KiB, at up to 128 columns.
 
+  bool holds(const Problem& problem) const {
+    return !problem.is_latent() && (cache == Cache::fp8) == problem.fp8_cache &&
+           width >= problem.k.width && width >= problem.v.width;
+  }
+
   /// Its bits are not the general kernel's, so it cannot serve batch invariance.
   bool serves(const Problem& problem) const {
-    return expected_rows(problem) <= kTileRows && !problem.batch_invariant &&
-           !problem.is_latent() && (cache == Cache::fp8) == problem.fp8_cache &&
-           width >= problem.k.width && width >= problem.v.width &&
+    return expected_rows(problem) <= kTileRows && !problem.batch_invariant && holds(problem) &&
            problem.prefix.keys % block_keys == 0;
   }
 };

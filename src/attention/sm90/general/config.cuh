@@ -20,17 +20,21 @@ namespace pagewarp::gpu::fwd::general {
 template <class Query_, int kShapeIndex>
 struct Config {
   static constexpr Shape kShape = kShapes[kShapeIndex];
-  static constexpr bool kFp8Cache = kShape.form == Form::fp8;
+  static constexpr bool kFp8Cache = kShape.has_fp8_cache();
   static constexpr bool kSplitsColumns = kShape.splits_columns();
+  static constexpr bool kLatent = kShape.is_latent();
   static constexpr bool kSharesGathers = kShape.can_share_gathers();
 
   using Query = Query_;
   using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;
-  /// Of the weights and the values when they are multiplied. e4m3 widens to float16 most cheaply.
-  using Weight = std::conditional_t<kFp8Cache, __half, Query>;
+  /// Of the weights and the values when they are multiplied. e4m3 widens to float16 most cheaply,
+  /// but MLA's values also meet the queries.
+  using Weight = std::conditional_t<kShape.form == Form::fp8, __half, Query>;
   using Out = std::conditional_t<std::is_same_v<Query, Fp8>, __nv_bfloat16, Query>;
   static constexpr Summing kSumming =
       std::is_same_v<Query, Fp8> ? Summing::float16 : Summing::float32;
+  /// MLA's consumers read their own descales.
+  static constexpr bool kScalesComeWithQueries = kShape.form == Form::fp8;
   static constexpr bool kWidensKeys = !std::is_same_v<Stored, Query>;
   /// Beside a widener, only FP8 queries fit in registers.
   static constexpr bool kQueryInRegisters =
@@ -39,15 +43,19 @@ struct Config {
   static constexpr int kConsumerWarps = kShape.consumers * kWarpgroupWarps;
   static constexpr int kWidenerWarps = kFp8Cache ? kWarpgroupWarps : 0;
   /// The widener is the helper. A fourth warpgroup leaves the producers fewer registers.
-  static constexpr Roles kRoles{.consumers = kShape.consumers,
-                                .server_registers = kShape.consumers == 3 || kFp8Cache ? 32 : 40,
-                                .helper_registers = kFp8Cache ? 48 : 0};
+  static constexpr Roles kRoles{
+      .consumers = kShape.consumers,
+      .server_registers = kShape.consumers == 3 || kShape.form == Form::fp8 ? 32 : 40,
+      .helper_registers = kFp8Cache ? (kLatent ? 40 : 48) : 0};
   static constexpr int kThreads = kRoles.threads();
 
   /// A block's keys, and its values, come as this many tiles side by side.
   static constexpr int kKeyParts = 1;
   static constexpr int kValueParts = kSplitsColumns ? kShape.consumers : 1;
   static constexpr int kValueColumns = kShape.value_dim / kValueParts;
+  /// Of one wgmma with the values. ptxas fits each instruction into the registers that a thread
+  /// starts with: 128 beside a widener.
+  static constexpr int kProductColumns = kFp8Cache ? lesser(kValueColumns, 128) : kValueColumns;
 
   /// Of the columns of the output that a consumer keeps.
   using LongOutput =
@@ -64,10 +72,10 @@ struct Config {
   using OutTile = SharedTile<Out, kWarpRows, kShape.value_dim, kConsumerWarps>;
 
   static constexpr int kWidenedStages = 2;
-  template <class T, int kColumns>
-  using WidenedTile = SharedTile<T, kShape.block_keys, kColumns, kWidenedStages>;
-  using WidenedKeyTile = MemberIf<kWidensKeys, WidenedTile<Query, kShape.head_dim>>;
-  using WidenedValueTile = MemberIf<kFp8Cache, WidenedTile<__half, kShape.value_dim>>;
+  template <class T, int kColumns, int kParts>
+  using WidenedTile = SharedTile<T, kShape.block_keys, kColumns, kWidenedStages * kParts>;
+  using WidenedKeyTile = MemberIf<kWidensKeys, WidenedTile<Query, kShape.head_dim, kKeyParts>>;
+  using WidenedValueTile = MemberIf<kFp8Cache, WidenedTile<Weight, kValueColumns, kValueParts>>;
 
   /// Whether the other tiles leave room for the output's, with 2 KiB for padding, barriers and the
   /// queue.
@@ -97,7 +105,7 @@ struct SharedMemory {
   typename Config::ValueTile values;
   // An absent tile before a present one wastes 1 KiB. [[no_unique_address]] would not, but nvcc and
   // the host's compiler lay it out differently, and the launch would ask for too little.
-  MemberIf<kShape.form == Form::latent, typename Config::LatentQueryTile> latent_queries;
+  MemberIf<Config::kLatent, typename Config::LatentQueryTile> latent_queries;
   MemberIf<Config::kStagesRows, typename Config::OutTile> out;
   typename Config::WidenedValueTile widened_values;
   typename Config::WidenedKeyTile widened_keys;
@@ -106,10 +114,10 @@ struct SharedMemory {
   Pipeline<1> query_pipelines[Config::QueryTile::kStages];
   Pipeline<Config::KeyTile::kStages> key_pipeline;
   Pipeline<Config::ValueTile::kStages> value_pipeline;
-  MemberIf<Config::kFp8Cache, Pipeline<Config::kWidenedStages>> widened_key_pipeline,
+  MemberIf<Config::kFp8Cache, Pipeline<Config::kWidenedStages>> widened_key_pipeline;
+  MemberIf<Config::kFp8Cache, Pipeline<Config::kWidenedStages * Config::kValueParts>>
       widened_value_pipeline;
-  /// They come with the queries.
-  MemberIf<Config::kFp8Cache, ItemScales[Config::QueryTile::kStages]> scales;
+  MemberIf<Config::kScalesComeWithQueries, ItemScales[Config::QueryTile::kStages]> scales;
   WorkQueue queue;
 };
 

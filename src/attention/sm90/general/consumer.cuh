@@ -33,9 +33,6 @@ class Consumer {
   static constexpr bool kQueryInRegisters = Config::kQueryInRegisters;
   /// With 16-bit queries beside a widener, `take_plain_blocks` would spill.
   static constexpr bool kHasPlainLoop = !Config::kWidensKeys;
-  /// ptxas fits each instruction into the registers that a thread starts with: 128 beside a
-  /// widener.
-  static constexpr int kOutputProducts = Config::kFp8Cache ? ceil_div(kShape.value_dim, 128) : 1;
   using LongOutput = typename Config::LongOutput;
   /// With FP8 queries the softmax is the limit, and ping-pong would only hold it up.
   using MaybePingPong = std::conditional_t<std::is_same_v<typename Config::Query, Fp8>, NoPingPong,
@@ -200,7 +197,7 @@ class Consumer {
     auto output_done = multiply_values(value_stage);
     ping_pong_.pass_turn();
 
-    scores_done.wait(ExceptNewest<kOutputProducts>{});
+    scores_done.wait(ExceptNewest<kShape.value_dim / Config::kProductColumns>{});
     release_keys(key_stage);
     // The new weights take the registers of the old, so they wait for the output.
     meanwhile();
@@ -278,7 +275,7 @@ class Consumer {
   }
 
   PAGEWARP_DEVICE auto multiply_values(int stage) {
-    constexpr int kColumns = kShape.value_dim / kOutputProducts;
+    constexpr int kColumns = Config::kProductColumns;
     PAGEWARP_UNROLL
     for (int first = 0; first < kShape.value_dim; first += kColumns) {
       const auto values = transposed(transposed(values_[stage]).template rows<kColumns>(first));

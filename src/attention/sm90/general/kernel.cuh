@@ -28,8 +28,11 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
 
   for (auto& pipeline : shared.query_pipelines)
     pipeline.init(kQueryArrivals<Config>, kWarpgroupWarps);
-  if constexpr (Config::kSplitsColumns) {
-    init_wide_pipelines(shared, fill_arrivals, cluster_size);
+  if constexpr (Config::kSplitsColumns)
+    shared.handover.pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
+  if constexpr (Config::kSplitsColumns && !Config::kFp8Cache) {
+    init_wide_pipelines<Config>(shared.key_pipeline, shared.value_pipeline, fill_arrivals,
+                                cluster_size);
   } else {
     const auto readers = [](bool widened) {
       return widened ? Config::kWidenerWarps : Config::kConsumerWarps;
@@ -37,7 +40,10 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
     shared.key_pipeline.init(fill_arrivals, cluster_size * readers(Config::kWidensKeys));
     shared.value_pipeline.init(fill_arrivals, cluster_size * readers(Config::kFp8Cache));
   }
-  if constexpr (Config::kFp8Cache) {
+  if constexpr (Config::kSplitsColumns && Config::kFp8Cache) {
+    init_wide_pipelines<Config>(shared.widened_key_pipeline, shared.widened_value_pipeline,
+                                Config::kWidenerWarps, /*cluster_size=*/1);
+  } else if constexpr (Config::kFp8Cache) {
     shared.widened_key_pipeline.init(Config::kWidenerWarps, Config::kConsumerWarps);
     shared.widened_value_pipeline.init(Config::kWidenerWarps, Config::kConsumerWarps);
   }
@@ -114,7 +120,7 @@ void move_rows_by_tma(Params& params) {
   const Problem& problem = params.problem;
   params.row_path = LoadPath::tma;
   params.query_map = encode_row_map<typename Config::QueryTile::View>(problem, problem.q);
-  if constexpr (Config::kShape.form == Form::latent) {
+  if constexpr (Config::kLatent) {
     params.latent_query_map =
         encode_row_map<typename Config::LatentQueryTile::View>(problem, problem.qv);
   }

@@ -23,18 +23,16 @@
 namespace pagewarp::gpu::fwd::general {
 
 /// Left halves are the even stages of the values, and right halves the odd ones.
-template <class Config>
-PAGEWARP_DEVICE void init_wide_pipelines(SharedMemory<Config>& shared, int fill_arrivals,
-                                         int cluster_size) {
-  shared.key_pipeline.init(fill_arrivals, cluster_size * kWarpgroupWarps);
+template <class Config, int kKeyStages, int kValueStages>
+PAGEWARP_DEVICE void init_wide_pipelines(Pipeline<kKeyStages>& keys, Pipeline<kValueStages>& values,
+                                         int fill_arrivals, int cluster_size) {
+  keys.init(fill_arrivals, cluster_size * kWarpgroupWarps);
   PAGEWARP_UNROLL
-  for (int stage = 0; stage < Config::ValueTile::kStages; ++stage) {
-    const bool both_read = stage % 2 == 1 && Config::kShape.form == Form::latent;
-    shared.value_pipeline.full[stage].init(fill_arrivals);
-    shared.value_pipeline.empty[stage].init(cluster_size *
-                                            (both_read ? Config::kConsumerWarps : kWarpgroupWarps));
+  for (int stage = 0; stage < kValueStages; ++stage) {
+    const bool both_read = stage % 2 == 1 && Config::kLatent;
+    values.full[stage].init(fill_arrivals);
+    values.empty[stage].init(cluster_size * (both_read ? Config::kConsumerWarps : kWarpgroupWarps));
   }
-  shared.handover.pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
 }
 
 template <class Config>
@@ -74,13 +72,25 @@ struct OutputHalf {
       rescale.apply(sums, earlier, steps);
       if (earlier.set_aside(steps, sums)) sums = {};
     }
-    mma(sums, weights, values[stage], Accumulate::yes);
+    constexpr int kColumns = Config::kProductColumns;
+    PAGEWARP_UNROLL
+    for (int first = 0; first < Config::kValueColumns; first += kColumns) {
+      const auto part = transposed(transposed(values[stage]).template rows<kColumns>(first));
+      static_cast<void>(
+          mma_async(sums.template columns<kColumns>(first), weights, part, Accumulate::yes));
+    }
+    PendingMma(sums).wait();
     values.release(stage);
   }
 
   PAGEWARP_DEVICE void finish(const Params& params, const WorkItem& item, PerRow<RowTotal> totals,
                               const PerRow<RowTotal>& priors) {
     if constexpr (kHasRuns) earlier.finish(sums);
+    if constexpr (Config::kFp8Cache) {
+      const float descale = descale_of(params.problem.v_descale, item);
+      PAGEWARP_UNROLL
+      for (float& sum : sums.values) ptx::pin(sum *= descale);
+    }
     if (item.prior_state != kNoState) {
       fold_prior_states<kFirstColumn>(
           params.problem, params.states, item, 0, [&](int r) { return priors.of[r]; }, sums,
@@ -94,7 +104,7 @@ struct OutputHalf {
 template <class Config>
 class Scorer {
   static constexpr Shape kShape = Config::kShape;
-  static constexpr bool kLatent = kShape.form == Form::latent;
+  static constexpr bool kLatent = Config::kLatent;
 
  public:
   PAGEWARP_DEVICE Scorer(const Params& params, SharedMemory<Config>& shared)
@@ -115,10 +125,26 @@ class Scorer {
   }
 
  private:
+  /// Of the two terms of a score, over an FP8 cache.
+  struct ScoreDescales {
+    float keys;
+    float values;
+  };
+
+  PAGEWARP_DEVICE ScoreDescales descales_of(const WorkItem& item) const {
+    if constexpr (!Config::kFp8Cache) return {1, 1};
+    const Problem& problem = params_.problem;
+    const float queries = descale_of(problem.q_descale, item);
+    return {queries * descale_of(problem.k_descale, item),
+            queries *
+                descale_of(problem.keys_hold_values ? problem.k_descale : problem.v_descale, item)};
+  }
+
   template <class Earlier>
   PAGEWARP_DEVICE void attend(const WorkItem& item, Range blocks, Earlier& earlier) {
     const Range unmasked{uniform(item.unmasked_blocks.begin), uniform(item.unmasked_blocks.end)};
     OutputHalf<Config, 0, Earlier> output{earlier, blocks};
+    const ScoreDescales descales = descales_of(item);
     softmax_.clear();
     queries_.wait();
     fence_tile_writes();
@@ -126,7 +152,7 @@ class Scorer {
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       Accumulator<kShape.block_keys> scores;
-      int left = multiply_keys(scores);
+      int left = multiply_keys(scores, descales);
       if (block == blocks.end - 1) queries_.release(0);
       if (params_.logits.shape != LogitMap::Shape::none) shape_scores(scores, params_.logits);
       if (!unmasked.contains(block)) mask_block(scores, params_.problem, item, 0, block);
@@ -153,18 +179,29 @@ class Scorer {
   }
 
   /// In MLA, returns the stage of the left values, which it still holds.
-  PAGEWARP_DEVICE int multiply_keys(Accumulator<kShape.block_keys>& scores) {
+  PAGEWARP_DEVICE int multiply_keys(Accumulator<kShape.block_keys>& scores,
+                                    ScoreDescales descales) {
     const int key_stage = keys_.wait();
     auto keys_done =
         mma_async(scores, shared_.queries[0], transposed(keys_[key_stage]), Accumulate::no);
     if constexpr (kLatent) {
+      Accumulator<kShape.block_keys> apart;
+      auto& of_values = Config::kFp8Cache ? apart : scores;
       const int left = values_.wait();
-      static_cast<void>(
-          mma_async(scores, shared_.latent_queries[0], transposed(values_[left]), Accumulate::yes));
+      static_cast<void>(mma_async(of_values, shared_.latent_queries[0], transposed(values_[left]),
+                                  Accumulate{!Config::kFp8Cache}));
       const int right = values_.wait();
-      mma(scores, shared_.latent_queries[1], transposed(values_[right]), Accumulate::yes);
+      mma(of_values, shared_.latent_queries[1], transposed(values_[right]), Accumulate::yes);
       keys_.release(key_stage);
       values_.release(right);
+      if constexpr (Config::kFp8Cache) {
+        keys_done.wait();
+        PAGEWARP_UNROLL
+        for (int i = 0; i < scores.kValues; ++i) {
+          scores.values[i] =
+              fmaf(scores.values[i], descales.keys, __fmul_rn(apart.values[i], descales.values));
+        }
+      }
       return left;
     } else {
       keys_done.wait();

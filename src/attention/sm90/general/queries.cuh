@@ -12,8 +12,7 @@ namespace pagewarp::gpu::fwd::general {
 
 template <class Config>
 inline constexpr int kQueryArrivals =
-    kWarpThreads * (Config::kShape.form == Form::latent ? 1 + Config::kValueParts : 1) +
-    Config::kFp8Cache;
+    kWarpThreads * (Config::kLatent ? 1 + Config::kValueParts : 1) + Config::kScalesComeWithQueries;
 
 /// A box also brings whatever follows the rows in use. No result depends on that, but multiplying
 /// it takes more power than zeros do, so a tile that is mostly unused is gathered.
@@ -53,14 +52,14 @@ PAGEWARP_DEVICE void load_queries(const Params& params, SharedMemory<Config>& sh
       load_rows(params, problem.q, params.query_map, item, consumer * kFragmentRows, 0,
                 shared.queries[consumer], pipeline.full[0]);
 
-      if constexpr (Config::kShape.form == Form::latent) {
+      if constexpr (Config::kLatent) {
 #pragma unroll 1
         for (int part = 0; part < Config::kValueParts; ++part) {
           load_rows(params, problem.qv, params.latent_query_map, item, 0,
                     part * Config::kValueColumns, shared.latent_queries[part], pipeline.full[0]);
         }
       }
-      if constexpr (Config::kFp8Cache) {
+      if constexpr (Config::kScalesComeWithQueries) {
         shared.scales[consumer] = read_scales(problem, item);
         pipeline.full[0].arrive_as_warp();
       }

@@ -1,5 +1,5 @@
 // The table of general kernels. A pass runs the first row that serves it. Each row is compiled
-// for both 16-bit types of queries, and those with an FP8 cache for FP8 queries too.
+// for both 16-bit types of queries, and those of `Form::fp8` for FP8 queries too.
 #pragma once
 
 #include <algorithm>
@@ -20,9 +20,10 @@ enum class Serves { any_keys, late_keys };
 
 enum class Form {
   plain,
-  fp8,     ///< The same loop, behind a warpgroup that widens the cache's tiles.
-  wide,    ///< The consumers share 64 rows, and each has half of the output's columns.
-  latent,  ///< MLA: the same, and the values join in the scores.
+  fp8,         ///< The same loop, behind a warpgroup that widens the cache's tiles.
+  wide,        ///< The consumers share 64 rows, and each has half of the output's columns.
+  latent,      ///< MLA: the same, and the values join in the scores.
+  fp8_latent,  ///< MLA behind a widener.
 };
 
 struct Shape {
@@ -36,35 +37,39 @@ struct Shape {
   QueryHome query_home;
   Serves timing = Serves::any_keys;
 
-  constexpr bool splits_columns() const { return form == Form::wide || form == Form::latent; }
+  constexpr bool is_latent() const { return form == Form::latent || form == Form::fp8_latent; }
+  constexpr bool has_fp8_cache() const { return form == Form::fp8 || form == Form::fp8_latent; }
+  constexpr bool splits_columns() const { return form == Form::wide || is_latent(); }
   constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
   /// With two stages, the products would wait for the trip through the partner.
-  constexpr bool can_share_gathers() const { return key_stages > 2 && value_stages > 2; }
+  constexpr bool can_share_gathers() const {
+    return key_stages > 2 && value_stages > 2 && !splits_columns();
+  }
 
   bool serves(const Problem& problem) const {
-    return (form == Form::fp8) == problem.fp8_cache &&
-           (form == Form::latent) == problem.is_latent() && head_dim >= problem.k.width &&
-           value_dim >= problem.v.width;
+    return has_fp8_cache() == problem.fp8_cache && is_latent() == problem.is_latent() &&
+           head_dim >= problem.k.width && value_dim >= problem.v.width;
   }
 };
 
 // clang-format off
 inline constexpr std::array kShapes{
-    //                 head value consumers keys  stages
-    Shape{Form::plain,   64,   64,    3,    128,  4, 4,  QueryHome::shared},
-    Shape{Form::plain,   96,   96,    2,    128,  3, 3,  QueryHome::registers},
-    Shape{Form::plain,  128,  128,    2,    128,  3, 3,  QueryHome::registers, Serves::late_keys},
-    Shape{Form::plain,  128,  128,    2,    128,  2, 3,  QueryHome::registers},
-    Shape{Form::plain,  192,  128,    2,    128,  2, 2,  QueryHome::shared},
-    Shape{Form::plain,  192,  192,    2,     96,  2, 2,  QueryHome::shared},
-    Shape{Form::plain,   64,  256,    2,     80,  3, 3,  QueryHome::shared},
-    Shape{Form::plain,  256,  256,    2,     80,  2, 2,  QueryHome::shared},
-    Shape{Form::wide,    64,  512,    2,     64,  2, 2,  QueryHome::shared},
-    Shape{Form::wide,   512,  512,    2,     64,  1, 1,  QueryHome::shared},
-    Shape{Form::latent,  64,  512,    2,     64,  2, 2,  QueryHome::shared},
-    Shape{Form::fp8,     64,   64,    2,    128,  4, 4,  QueryHome::registers},
-    Shape{Form::fp8,    128,  128,    2,    128,  2, 2,  QueryHome::registers},
-    Shape{Form::fp8,    256,  256,    2,     48,  2, 2,  QueryHome::shared},
+    //                     head value consumers keys  stages
+    Shape{Form::plain,       64,   64,    3,    128,  4, 4,  QueryHome::shared},
+    Shape{Form::plain,       96,   96,    2,    128,  3, 3,  QueryHome::registers},
+    Shape{Form::plain,      128,  128,    2,    128,  3, 3,  QueryHome::registers, Serves::late_keys},
+    Shape{Form::plain,      128,  128,    2,    128,  2, 3,  QueryHome::registers},
+    Shape{Form::plain,      192,  128,    2,    128,  2, 2,  QueryHome::shared},
+    Shape{Form::plain,      192,  192,    2,     96,  2, 2,  QueryHome::shared},
+    Shape{Form::plain,       64,  256,    2,     80,  3, 3,  QueryHome::shared},
+    Shape{Form::plain,      256,  256,    2,     80,  2, 2,  QueryHome::shared},
+    Shape{Form::wide,        64,  512,    2,     64,  2, 2,  QueryHome::shared},
+    Shape{Form::wide,       512,  512,    2,     64,  1, 1,  QueryHome::shared},
+    Shape{Form::latent,      64,  512,    2,     64,  2, 2,  QueryHome::shared},
+    Shape{Form::fp8,         64,   64,    2,    128,  4, 4,  QueryHome::registers},
+    Shape{Form::fp8,        128,  128,    2,    128,  2, 2,  QueryHome::registers},
+    Shape{Form::fp8,        256,  256,    2,     48,  2, 2,  QueryHome::shared},
+    Shape{Form::fp8_latent,  64,  512,    2,     32,  4, 4,  QueryHome::shared},
 };
 // clang-format on
 

@@ -17,6 +17,7 @@ class WidenedTiles : public PipelineReader<Tile::kStages> {
       : PipelineReader<Tile::kStages>(pipeline), tile_(tile) {}
 
   PAGEWARP_DEVICE auto operator[](int stage) const { return tile_[stage]; }
+  PAGEWARP_DEVICE void skip() { PipelineReader<Tile::kStages>::skip(1); }
 
  private:
   Tile& tile_;

@@ -17,8 +17,9 @@ template <class From, class To>
 PAGEWARP_DEVICE void widen_tile(From from, To to) {
   constexpr int kChunk = 16;
   constexpr int kThreadsPerRow = kWarpgroupThreads / From::kRows;
-  constexpr int kChunksInHand = kThreadsPerRow == 1 ? 4 : 2;  // As many as the registers hold.
   constexpr int kThreadColumns = From::kColumns / kThreadsPerRow;
+  // As many as the registers hold.
+  constexpr int kChunksInHand = lesser(kThreadsPerRow == 1 ? 4 : 2, kThreadColumns / kChunk);
   static_assert(kThreadColumns % (kChunksInHand * kChunk) == 0);
   const int thread = fresh_thread_index() % kWarpgroupThreads;
   constexpr int kThreads = kThreadsPerRow * From::kRows;  // Whole warps.
@@ -51,20 +52,23 @@ PAGEWARP_DEVICE void widen_tile(From from, To to) {
   }
 }
 
-/// From one operand's loaded tiles to its widened ones.
-template <class From, class To>
+/// From one operand's loaded tiles to its widened ones. A block is `kParts` tiles.
+template <int kParts, class From, class To>
 class Widening {
  public:
   PAGEWARP_DEVICE Widening(LoadedTiles<From> from, To& to, Pipeline<To::kStages>& pipeline)
       : from_(from), to_(to), writer_(pipeline) {}
 
   PAGEWARP_DEVICE void widen_next() {
-    const auto [target, full] = writer_.acquire();
-    const int source = from_.wait();
-    widen_tile(from_[source], to_[target]);
-    from_.release(source);
-    fence_tile_writes();
-    full.arrive_as_warp();
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      const auto [target, full] = writer_.acquire();
+      const int source = from_.wait();
+      widen_tile(from_[source], to_[target]);
+      from_.release(source);
+      fence_tile_writes();
+      full.arrive_as_warp();
+    }
   }
 
  private:
@@ -72,6 +76,11 @@ class Widening {
   To& to_;
   PipelineWriter<To::kStages> writer_;
 };
+
+template <int kParts, class From, class To>
+PAGEWARP_DEVICE auto widening(LoadedTiles<From> from, To& to, Pipeline<To::kStages>& pipeline) {
+  return Widening<kParts, From, To>(from, to, pipeline);
+}
 
 template <class... Widenings>
 PAGEWARP_DEVICE void widen_blocks(WorkQueue& queue, Widenings... operands) {
@@ -84,11 +93,13 @@ PAGEWARP_DEVICE void widen_blocks(WorkQueue& queue, Widenings... operands) {
 
 template <class Config>
 PAGEWARP_DEVICE void widen_tiles(const Params& params, SharedMemory<Config>& shared) {
-  const Widening values(LoadedTiles(params, shared.values, shared.value_pipeline),
-                        shared.widened_values, shared.widened_value_pipeline);
+  const auto values =
+      widening<Config::kValueParts>(LoadedTiles(params, shared.values, shared.value_pipeline),
+                                    shared.widened_values, shared.widened_value_pipeline);
   if constexpr (Config::kWidensKeys) {
-    const Widening keys(LoadedTiles(params, shared.keys, shared.key_pipeline), shared.widened_keys,
-                        shared.widened_key_pipeline);
+    const auto keys =
+        widening<Config::kKeyParts>(LoadedTiles(params, shared.keys, shared.key_pipeline),
+                                    shared.widened_keys, shared.widened_key_pipeline);
     widen_blocks(shared.queue, keys, values);
   } else {
     widen_blocks(shared.queue, values);

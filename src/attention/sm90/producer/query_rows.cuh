@@ -18,9 +18,7 @@ PAGEWARP_DEVICE auto query_rows(const Problem& problem, const PagedTensor& tenso
 }
 
 PAGEWARP_DEVICE ItemScales read_scales(const Problem& problem, const WorkItem& item) {
-  const auto read = [&](const Descale& descale) {
-    return descale.data == nullptr ? 1 : *descale.at(item.sequence.entry, item.kv_head);
-  };
+  const auto read = [&](const Descale& descale) { return descale_of(descale, item); };
   const float scale = problem.scale * read(problem.q_descale) * read(problem.k_descale);
   return {LogitMap::of(scale, problem.softcap), read(problem.v_descale)};
 }

@@ -304,7 +304,7 @@ TEST(AttentionChoice, AFewTilesOverALongContextAreSplitToFillTheGpu) {
     sequence.queries = {.offset = 0, .length = queries, .reserved = queries};
     sequence.keys = kKeys;
     const QueueLoad load = QueueLoad::of(problem, schedule, sequence);
-    EXPECT_EQ(split_count(schedule, load, load.cost()), expected) << queries << " queries";
+    EXPECT_EQ(split_count(schedule, 0, load, load.cost()), expected) << queries << " queries";
   }
 }
 

@@ -74,12 +74,31 @@ def test_a_prefix_whose_states_leave_no_room_to_split_a_chunk(device):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("descales", [None, "tensor", "entries"])
 @pytest.mark.parametrize("query_type", [torch.bfloat16, torch.float16], ids=str)
-def test_an_fp8_cache(cpu, form, descales, query_type):
+def test_an_fp8_cache(device, form, descales, query_type):
     """The descales of `k` and `v` differ, so it shows which of them the first columns take."""
     lengths = *DECODE, (9, 200)
-    check(case_of("latent", lengths, latent=form, fp8="cache", descales=descales), cpu, query_type)
+    check(
+        case_of("latent", lengths, latent=form, fp8="cache", descales=descales), device, query_type
+    )
 
 
-def test_an_fp8_cache_of_other_widths_and_two_kv_heads(cpu):
+def test_an_fp8_cache_of_other_widths_and_two_kv_heads(device):
     options = {"heads": (6, 2), "widths": (272, 256), "fp8": "cache", "descales": "heads"}
-    check(case_of("latent", MIXED, keys=3, strides="gaps", **options), cpu)
+    check(case_of("latent", MIXED, keys=3, strides="gaps", **options), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [None, "cache"])
+@pytest.mark.parametrize(
+    ("lengths", "heads"),
+    [
+        ([(1, 4096)], 16),
+        ([(1, 9000), (1, 70), (2, 5000)], 20),
+        ([(1, 3000)] * 3, 128),
+        ([(1, 1600)] * 67, 128),
+        (MIXED, 128),
+    ],
+    ids=["one", "few", "few-wide", "one-past-a-round", "mixed-wide"],
+)
+def test_batches_that_fill_the_gpu_unevenly(lengths, heads, fp8):
+    check(case_of("latent", tuple(lengths), heads=(heads, 1), fp8=fp8), "cuda")

@@ -63,10 +63,9 @@ EFFECTS = {
     "qv": replace(PACKED, heads=(4, 1), widths=(192, 128), latent="separate"),
     "tree_mask": replace(TREE, tree_keys=0),
     "tree_keys": TREE,
+    **dict.fromkeys(("block_indices", "block_size"), replace(PACKED, blocks=(8, 2, 2))),
     **dict.fromkeys(DESCALES, FP8),
 }
-# These have no GPU kernel. tests/python/core/sparse has their effects and their refusals.
-CPU_ONLY = {"block_indices", "block_size"}
 REFUSED = {
     "sm_margin": -1,
     "max_seqlen_q": -1,
@@ -144,7 +143,7 @@ def test_an_option_is_packed_at_its_place_in_the_schema(option):
 
 
 def test_every_option_has_a_case():
-    assert {*EFFECTS, *REFUSED, *ALWAYS_ON_THE_CPU, *CPU_ONLY} == STRUCT_OPTIONS
+    assert {*EFFECTS, *REFUSED, *ALWAYS_ON_THE_CPU} == STRUCT_OPTIONS
 
 
 @pytest.mark.parametrize("name", EFFECTS)
@@ -161,7 +160,7 @@ def test_an_option_has_its_effect(device, name):
 
 @pytest.mark.parametrize("name", [name for name in EFFECTS if not EFFECTS[name].fp8])
 def test_the_backward_pass_honours_an_option_or_refuses_it(device, name):
-    barring = "tree_mask" if name == "tree_keys" else name
+    barring = {"tree_keys": "tree_mask", "block_size": "block_indices"}.get(name, name)
     if not TABLE[barring].no_backward:
         gradients.check(EFFECTS[name], device)
         return

@@ -8,6 +8,7 @@ import torch
 
 from support.cases import Call, Case
 from support.memory import FP8, int32
+from support.model_cases import DECODE, case_of
 from support.selections import Selection
 from support.sparse_cases import Keys, SparseCall
 
@@ -17,6 +18,7 @@ def assert_refused(call, start, **changes):
     out = torch.ones_like(call.run())
     given = call.arguments | {"out": out}
     given |= {name: x(given.get(name)) if callable(x) else x for name, x in changes.items()}
+    given |= {name: x.to(out.device) for name, x in changes.items() if torch.is_tensor(x)}
     with pytest.raises(ValueError, match=f"^{re.escape(start)}.*expected"):
         call.run(**given)
     assert (out == 1).all()
@@ -62,6 +64,7 @@ def each(*cases):
     ("slots has rank 3", {"slots": lambda slots: slots[:, None]}),
     ("slots has shape [1, 200]", {"slots": lambda slots: slots[:1]}),
     ("slots has stride 2", {"slots": lambda slots: slots[:, ::2]}),
+    ("slots has 32769 entries in a row", {"slots": of_width(32769)}),
     ("counts has shape [1]", {"counts": int32([1], "cpu")}),
     ("counts has dtype int64", {"counts": torch.tensor([1, 1])}),
     ("extra_cache is absent", {"extra_slots": int32([[0], [0]], "cpu")}),
@@ -75,14 +78,14 @@ def each(*cases):
     ("out has dtype float32", {"out": torch.Tensor.float}),
     ("out has shape [2, 16, 512] and strides", {"out": lambda out: out[:1].expand_as(out)}),
 )
-def test_sparse_attention(cpu, start, changes):
-    assert_refused(SparseCall(cpu, Keys((5, 9))), start, **changes)
+def test_sparse_attention(device, start, changes):
+    assert_refused(SparseCall(device, Keys((5, 9))), start, **changes)
 
 
 @pytest.mark.parametrize("name", ["cache", "extra_cache"])
 @pytest.mark.parametrize(("form", "size"), [("ds-v3.2", 656), ("ds-v4", 584)])
-def test_records(cpu, name, form, size):
-    call = SparseCall(cpu, Keys((5, 9)), Keys((1, 2)), form=form, width=512)
+def test_records(device, name, form, size):
+    call = SparseCall(device, Keys((5, 9)), Keys((1, 2)), form=form, width=512)
     for wrong in {132, 528, 576, 584, 656} - {size}:
         assert_refused(call, f"{name} has records of {wrong} bytes", **{name: of_width(wrong)})
     for start, change in [
@@ -93,8 +96,8 @@ def test_records(cpu, name, form, size):
         assert_refused(call, f"{name} {start}", **{name: change})
 
 
-def test_records_need_their_format(cpu):
-    call = SparseCall(cpu, Keys((5, 9)), form="ds-v3.2")
+def test_records_need_their_format(device):
+    call = SparseCall(device, Keys((5, 9)), form="ds-v3.2")
     assert_refused(call, "cache has dtype uint8 and no cache_format", cache_format=None)
 
 
@@ -133,8 +136,8 @@ def test_records_need_their_format(cpu):
     ("row_lengths[2] is 193", {"seqused_k": None, "row_lengths": int32([1, 1, 193], "cpu")}),
     ("page_table[0, 2] is -1", {"seqused_k": None, "row_lengths": int32([129, 1, 1], "cpu")}),
 )
-def test_select_keys(cpu, start, changes):
-    assert_refused(Selection(cpu, ((2, 70), (1, 5)), 8), start, **changes, validate=True)
+def test_select_keys(device, start, changes):
+    assert_refused(Selection(device, ((2, 70), (1, 5)), 8), start, **changes, validate=True)
 
 
 @each(
@@ -147,8 +150,26 @@ def test_select_keys(cpu, start, changes):
     ("block_indices has shape [4, 2, 3]", {"block_indices": lambda lists: lists[1:]}),
     ("block_indices has shape [5, 4, 3]", {"block_indices": lambda lists: lists.repeat(1, 2, 1)}),
     ("block_indices has stride 2", {"block_indices": lambda lists: lists[..., ::2]}),
+    (
+        "block_indices has 16777216 entries",
+        {
+            "block_indices": lambda lists: of_width(2**24)(lists[:1, :1]).expand(5, 2, -1),
+            "block_size": 32,
+        },
+    ),
     ("block_indices is given with tree_mask", {"tree_mask": torch.full((5,), -1)}),
     ("block_indices is given with shared_prefix_len", {"shared_prefix_len": 16}),
 )
-def test_block_indices(cpu, start, changes):
-    assert_refused(Call(Case(((5, 40),), keys=16, blocks=(8, 2, 3)), cpu), start, **changes)
+def test_block_indices(device, start, changes):
+    assert_refused(Call(Case(((5, 40),), keys=16, blocks=(8, 2, 3)), device), start, **changes)
+
+
+@pytest.mark.gpu
+def test_what_only_the_cpu_takes():
+    assert_refused(SparseCall("cuda", Keys((5, 9))), "q has dtype float32", q=torch.Tensor.float)
+    for start, case in [
+        ("latent attention", case_of("latent", DECODE, blocks=(8, 1, 20))),
+        ("head dimension 264", Case(DECODE, widths=(64, 264), blocks=(8, 1, 20))),
+    ]:
+        with pytest.raises(ValueError, match=f"^block_indices is given with {start} on a GPU"):
+            Call(case, "cuda").run()
