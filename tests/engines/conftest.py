@@ -25,7 +25,8 @@ os.environ.update(
     TORCHDYNAMO_DISABLE="1",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
 )
-# The engines' Triton kernels run on CPU tensors. test_vllm_experts.py can also use a GPU.
+# The engines' Triton kernels run on CPU tensors. The tests of vLLM's experts and sparse models can
+# also use a GPU.
 if os.environ.get("ENGINE_DEVICE") == "cuda":
     os.environ.update(VLLM_USE_BREAKABLE_CUDAGRAPH="1")  # CUDA graphs without torch.compile.
 else:

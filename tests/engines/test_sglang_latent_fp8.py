@@ -3,7 +3,6 @@
 from functools import partial
 from unittest.mock import patch
 
-import pytest
 import torch
 
 import tiny_models
@@ -68,8 +67,7 @@ def serve(folder):
     assert all(graph.replays for graph in graphs)
 
     support.check_device = lambda _: None
-    with pytest.raises(ValueError, match="an FP8 cache with latent attention on a GPU"):
-        support.check(Changed(runner, device="cuda"))
+    support.check(Changed(runner, device="cuda"))
 
 
 def test_a_layer_and_the_model_with_and_without_a_scale(tmp_path):

@@ -15,7 +15,6 @@ import pagewarp
 import sglang_dsa_on_cpu as dsa
 import sglang_sparse_models as models
 import tiny_models
-from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.sglang import indexer, sparse
 from pagewarp.integrations.sglang.sparse_support import indexers_of
 from sglang_checks import check_generation, check_rows
@@ -81,22 +80,6 @@ def in_part(name, flags, variables, graphs, left, folder):
 )
 def test_either_part_works_with_the_other_left_to_sglang(case, tmp_path):
     forked(in_part, *case, tmp_path)
-
-
-def as_on_a_gpu(folder):
-    has_kernels = Part.has_kernels
-    Part.has_kernels = lambda part, device: has_kernels(part, "cuda")
-    model, scheduler, log = serve("glm", "", folder)
-    assert log[0] == EXPERTS
-    assert all("stays with SGLang" in line for line in log[1:])
-    backend = scheduler.tp_worker.model_runner.attn_backend
-    assert type(backend) is dsa_backend.DeepseekSparseAttnBackend
-    check_generation(model, scheduler, "", prompts())
-    assert set(dsa.calls) == {"attention", "indexer"}
-
-
-def test_without_kernels_the_model_runs_on_sglangs_with_pagewarps_experts(tmp_path):
-    forked(as_on_a_gpu, tmp_path)
 
 
 def check_one(model, scheduler, prompt):

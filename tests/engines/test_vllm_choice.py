@@ -15,7 +15,6 @@ from vllm.distributed import (
     initialize_model_parallel,
     model_parallel_is_initialized,
 )
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import utils as loader
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -26,8 +25,8 @@ import vllm_on_cpu
 import vllm_own_kernels
 import vllm_sparse_models
 import vllm_sparse_on_cpu
-from pagewarp.integrations._engine_parts import Part
-from pagewarp.integrations.vllm import backend, choice, experts, latent
+from pagewarp.integrations.vllm import backend, choice
+from pagewarp.integrations.vllm.log import logger
 from test_vllm_engine import OPTIONS
 
 
@@ -35,7 +34,7 @@ from test_vllm_engine import OPTIONS
 def log(monkeypatch):
     lines = set()
     for level in "info_once", "warning_once":
-        monkeypatch.setattr(choice._logger, level, lines.add)
+        monkeypatch.setattr(logger, level, lines.add)
     return lines
 
 
@@ -69,7 +68,7 @@ def on_cuda(monkeypatch):
     platform = SimpleNamespace(
         device_type="cuda", is_cuda=lambda: True, get_device_capability=lambda: vllm_on_cpu.HOPPER
     )
-    for module in backend, choice, latent:
+    for module in backend, choice:
         monkeypatch.setattr(module, "current_platform", platform)
     monkeypatch.setattr(torch.ops.pagewarp, "built_with_cuda", lambda: True)
     return platform
@@ -125,31 +124,6 @@ def test_layers_with_kernels_of_their_own_are_named(build, log, monkeypatch):
 
 
 @pytest.mark.usefixtures("on_cuda")
-def test_on_cuda_an_fp8_latent_cache_is_refused_by_name(build):
-    with pytest.raises(ValueError, match="no kernels for an FP8 latent cache on cuda"):
-        build("deepseek", kv_cache_dtype="fp8")
-
-
-@pytest.mark.usefixtures("on_cuda")
-@pytest.mark.parametrize(
-    ("name", "cache"), [("deepseek_v32", "auto"), ("glm", "fp8"), ("deepseek_v4", "auto")]
-)
-def test_on_cuda_only_the_experts_are_taken(build, log, name, cache):
-    own = build(name, attention_backend=None, kv_cache_dtype=cache)
-    assert not log
-    built = build(name, kv_cache_dtype=cache)
-    assert attention(built) == attention(own)
-    assert log == {
-        "The sparse attention stays with vLLM: pagewarp has no kernels for it on cuda.",
-        "The indexer stays with vLLM: pagewarp has no kernels for it on cuda.",
-        "pagewarp runs the plain experts, in place of vLLM's MoE back end.",
-    }
-    methods = [each.quant_method for each in built[1] if isinstance(each, RoutedExperts)]
-    assert methods
-    assert all(isinstance(method, experts.Experts) for method in methods)
-
-
-@pytest.mark.usefixtures("on_cuda")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -157,14 +131,17 @@ def test_on_cuda_only_the_experts_are_taken(build, log, name, cache):
         ("deepseek_v4", {"V4Attention", "DeepseekV4IndexerBackend", "Indexer"}),
     ],
 )
-def test_kernels_for_cuda_are_all_that_is_missing(build, log, monkeypatch, name, expected):
-    monkeypatch.setattr(Part, "has_kernels", lambda *_: True)
+def test_on_cuda_every_part_is_taken(build, log, name, expected):
     assert pagewarps(build(name)) == expected
     assert log > {"pagewarp runs the sparse attention.", "pagewarp runs the indexer."}
 
 
-def test_another_gpu_keeps_every_part(build, log, monkeypatch, on_cuda):
-    monkeypatch.setattr(Part, "has_kernels", lambda *_: True)
+@pytest.mark.usefixtures("on_cuda")
+def test_on_cuda_an_fp8_latent_cache_is_taken(build):
+    assert pagewarps(build("deepseek", kv_cache_dtype="fp8")) == {"MLABackend", "MLAPrefill"}
+
+
+def test_another_gpu_keeps_every_part(build, log, on_cuda):
     on_cuda.get_device_capability = lambda: (10, 0)
     assert not pagewarps(build("deepseek_v4"))
     assert len(log) == 3

@@ -26,6 +26,7 @@ import vllm_on_cpu
 from expert_checkpoints import CHECKPOINTS
 from pagewarp.integrations.vllm import expert_support
 from pagewarp.integrations.vllm import experts as plugin
+from pagewarp.integrations.vllm.log import logger
 
 OPTIONS = {
     "dtype": "bfloat16",
@@ -50,12 +51,17 @@ GRAPHS = {
 
 @pytest.fixture
 def start(tmp_path, platform):
+    engines = []
+
     def start(name, format, **options):
         checkpoint = expert_checkpoints.write(name, format, tmp_path)
         backend = "PAGEWARP_MLA" if name == "deepseek" else "PAGEWARP"
-        return checkpoint, LLM(str(tmp_path), attention_backend=backend, **OPTIONS | options)
+        engines.append(LLM(str(tmp_path), attention_backend=backend, **OPTIONS | options))
+        return checkpoint, engines[-1]
 
-    return start
+    yield start
+    for engine in engines:  # Left to the collector, it would end a later test's process groups.
+        engine.llm_engine.engine_core.shutdown()
 
 
 @pytest.fixture
@@ -73,7 +79,7 @@ def platform(monkeypatch):
 def log(monkeypatch):
     lines = []
     for level in "info_once", "warning_once":
-        monkeypatch.setattr(plugin._logger, level, lines.append)
+        monkeypatch.setattr(logger, level, lines.append)
     return lines
 
 

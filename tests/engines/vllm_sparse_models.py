@@ -1,6 +1,8 @@
 """Random sparse models for vLLM to load, and oracles that round to FP8 where it does."""
 
 from collections import defaultdict
+from copy import deepcopy
+from functools import partial
 from unittest import mock
 
 import torch
@@ -29,13 +31,20 @@ _V32 = _SIZES | {
     "rms_norm_eps": 1e-6,  # transformers gives the latent norms no other.
 }
 CONFIGS = {
-    "deepseek_v32": lambda: transformers.DeepseekV32Config(
-        **_V32, rope_parameters=dict(tiny_models.YARN), num_nextn_predict_layers=1
+    "deepseek_v32": partial(
+        transformers.DeepseekV32Config,
+        **_V32,
+        rope_parameters=dict(tiny_models.YARN),
+        num_nextn_predict_layers=1,
     ),
-    "glm": lambda: transformers.GlmMoeDsaConfig(
-        **_V32, indexer_types=["full", "shared"], indexer_rope_interleave=True
+    "glm": partial(
+        transformers.GlmMoeDsaConfig,
+        **_V32,
+        indexer_types=["full", "shared"],
+        indexer_rope_interleave=True,
     ),
-    "deepseek_v4": lambda: transformers.DeepseekV4Config(
+    "deepseek_v4": partial(
+        transformers.DeepseekV4Config,
         **_SIZES | {"num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 1},
         layer_types=[
             "sliding_attention",
@@ -54,11 +63,13 @@ CONFIGS = {
 }
 
 
-def save(name, folder):
+def save(name, folder, **changes):
     """Writes the model to `folder`, and returns it in float64 with eager attention."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        CONFIGS[name](), attn_implementation="eager", experts_implementation="eager"
+        deepcopy(CONFIGS[name])(**deepcopy(changes)),
+        attn_implementation="eager",
+        experts_implementation="eager",
     ).requires_grad_(False)
     for key, parameter in model.named_parameters():
         if key.endswith(("sinks", "position_bias")):  # They start as zeros.

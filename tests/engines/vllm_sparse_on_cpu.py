@@ -16,6 +16,7 @@ from vllm.forward_context import set_forward_context
 from vllm.platforms.cpu import CpuPlatform
 
 import vllm_on_cpu
+import vllm_v4_streams
 from vllm_sparse_models import quantise
 
 LISTS = "vllm.v1.attention.backends.mla.index_group"
@@ -52,12 +53,9 @@ def install(patch, rows):
         "v4.compressor._SAVE_PARTIAL_STATES_KERNEL": save_states,
         "v4.compressor.compress_norm_rope_store_triton": partial(compress, rows),
         "v4.nvidia.ops.o_proj.deep_gemm_fp8_o_proj": project_groups,
-        "v4.nvidia.model.mhc_pre_broadcast_tilelang": first_mix,
-        "v4.nvidia.model.mhc_fused_post_pre_tilelang_reuse_residual": next_mix,
-        "v4.nvidia.model.mhc_post_tilelang": spread,
-        "v4.nvidia.model.hc_head_fused_kernel_tilelang": last_mix,
     }.items():
         patch.setattr(f"vllm.models.deepseek_{name}", stand_in)
+    vllm_v4_streams.install(patch)
     writer = "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert"
     patch.setattr(torch.ops._C, writer, partial(write_window, rows), raising=False)
     patch.setattr("vllm.model_executor.layers.fused_moe.router.cpu_router.biased_topk_cpu", route)
@@ -247,31 +245,6 @@ def project_groups(out, positions, angles, first, second, *, n_groups, **_):
     groups = rotate(out, angles[positions], 448, sign=-1).view(len(out), n_groups, -1)
     weight = first.weight.unflatten(0, (n_groups, -1))
     return second(torch.einsum("tgi,goi->tgo", groups, weight).flatten(1))
-
-
-def mix(streams, *parameters, norm_weight, norm_eps, **_):
-    from vllm.model_executor.kernels.mhc.torch import mhc_pre_delayed_torch
-
-    post, comb, _, shares = mhc_pre_delayed_torch(streams, *parameters)
-    return streams, post, comb, norm((shares[..., None] * streams).sum(1), norm_weight, norm_eps)
-
-
-def first_mix(x, weight, *parameters, **named):
-    streams = x[:, None].expand(-1, weight.shape[1] // x.shape[1], -1)
-    return mix(streams, weight, *parameters, **named)
-
-
-def next_mix(x, streams, post, comb, *parameters, **named):
-    return mix(spread(x, streams, post, comb), *parameters, **named)
-
-
-def spread(x, streams, post, comb):
-    return post * x[:, None] + comb.mT @ streams
-
-
-def last_mix(streams, weight, scale, base, rms_eps, eps):
-    shares = (norm(streams.flatten(1), None, rms_eps) @ weight.T * scale + base).sigmoid() + eps
-    return (shares[..., None] * streams).sum(1)
 
 
 def route(_, logits, bias, top, *others):

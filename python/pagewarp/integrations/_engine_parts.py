@@ -16,10 +16,6 @@ class Part(Enum):
     def __init__(self, noun: str, variable: str) -> None:
         self.noun, self.variable = noun, variable
 
-    def has_kernels(self, device_type: str) -> bool:
-        """Whether the library has a back end for the part on "cpu" or "cuda"."""
-        return self is Part.EXPERTS or device_type == "cpu"
-
 
 class Engine(NamedTuple):
     """An engine's name, and its two ways to log a line once."""
@@ -28,25 +24,23 @@ class Engine(NamedTuple):
     inform: Callable[[str], None]
     warn: Callable[[str], None]
 
-    def keeps(self, part: Part, obstacles: Iterable[str], device_type: str = "cuda") -> bool:
+    def keeps(self, part: Part, obstacles: Iterable[str]) -> bool:
         """Whether `part` stays with the engine, whose log then says why.
 
-        `obstacles` is read only if the part is on and has kernels.
+        `obstacles` is read only if the part is on.
         """
         stays = f"The {part.noun} {'stay' if part is Part.EXPERTS else 'stays'} with {self.name}"
         if os.environ.get(part.variable) == "0":
             self.inform(f"{stays}, since {part.variable} is 0.")
-        elif not part.has_kernels(device_type):
-            self.warn(f"{stays}: pagewarp has no kernels for it on {device_type}.")
         elif reasons := ", ".join(obstacles):
             self.warn(f"{stays}: pagewarp does not take {reasons}.")
         else:
             return False
         return True
 
-    def hands_over(self, part: Part, obstacles: Iterable[str], device_type: str) -> bool:
+    def hands_over(self, part: Part, obstacles: Iterable[str]) -> bool:
         """The opposite of `keeps`, with a line in the log either way."""
-        if self.keeps(part, obstacles, device_type):
+        if self.keeps(part, obstacles):
             return False
         self.inform(f"pagewarp runs the {part.noun}.")
         return True

@@ -19,9 +19,7 @@ _MODELS = (
 def takes(part: Part, backend: Any, runner: Any) -> bool:
     """Whether nothing is in the way. Logs who runs the part."""
     engine = Engine("SGLang", print_info_once, print_warning_once)
-    return engine.hands_over(
-        part, _obstacles(part, backend, runner), torch.device(runner.device).type
-    )
+    return engine.hands_over(part, _obstacles(part, backend, runner))
 
 
 def indexers_of(runner: Any) -> list[Any]:

@@ -50,9 +50,6 @@ def _of_server(runner: Any) -> Iterator[str]:
     refused = {
         f"a {config.dtype} model on a GPU": runner.device == "cuda" and config.dtype.itemsize != 2,
         f"--kv-cache-dtype {runner.kv_cache_dtype_str}": cache != config.dtype and not is_fp8,
-        "an FP8 cache with latent attention on a GPU": (
-            is_fp8 and runner.use_mla_backend and runner.device == "cuda"
-        ),
         "--enable-unified-memory": runner.runner_ids.is_translating,
         "context parallelism": get_parallel().attn_cp_size > 1 or get_parallel().dcp_enabled,
         "chunked local attention": config.is_local_attention_model,

@@ -11,17 +11,15 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from pagewarp.integrations._engine_parts import Engine, Part, present
+from pagewarp.integrations._engine_parts import Part, present
+from pagewarp.integrations.vllm import log
 from pagewarp.integrations.vllm.backend import HopperBackend, in_machine
-
-_logger = init_logger("vllm.pagewarp")
 
 
 def latent_backend(name: Any, layer: Any, by_name: Callable[[Any], Any]) -> Any:
@@ -67,7 +65,7 @@ def report_other_layers(model: Any) -> None:
         return  # Each of their parts has had its line.
     layers = (module for module in model.modules() if isinstance(module, AttentionLayerBase))
     if others := sorted({type(layer).__name__ for layer in layers if not _is_ours(layer)}):
-        _logger.warning_once(f"These layers stay with vLLM's own kernels: {', '.join(others)}.")
+        log.logger.warning_once(f"These layers stay with vLLM's own kernels: {', '.join(others)}.")
 
 
 def _is_ours(layer: Any) -> bool:
@@ -80,7 +78,7 @@ def _knows(config: Any, package: str) -> bool:
     model = get_model_cls(config.model_config)
     if model.__module__.startswith(f"vllm.models.{package}."):
         return True
-    _logger.warning_once(
+    log.logger.warning_once(
         "The sparse attention and the indexer stay with vLLM: "
         f"pagewarp does not take those of {model.__name__}."
     )
@@ -88,8 +86,7 @@ def _knows(config: Any, package: str) -> bool:
 
 
 def _takes(part: Part, obstacles: Iterable[str]) -> bool:
-    engine = Engine("vLLM", _logger.info_once, _logger.warning_once)
-    return engine.hands_over(part, obstacles, current_platform.device_type)
+    return log.engine().hands_over(part, obstacles)
 
 
 def _in_v32(layer: Any, config: Any) -> Iterator[str]:

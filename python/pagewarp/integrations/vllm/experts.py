@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 from vllm.model_executor.utils import replace_parameter
@@ -19,18 +18,14 @@ from pagewarp.integrations._engine_experts import (
     shard_width,
     weigh_input,
 )
-from pagewarp.integrations._engine_parts import Engine
+from pagewarp.integrations.vllm import log
 from pagewarp.integrations.vllm.expert_support import ACTIVATIONS, STORAGE, obstacles
-
-# vLLM configures only the loggers under its own name.
-_logger = init_logger("vllm.pagewarp")
 
 
 def adopt(layer: Any, method: Any, config: Any) -> None:
     """Makes `method` run on pagewarp if it can, and logs which of the two it is."""
-    engine = Engine("vLLM", _logger.info_once, _logger.warning_once)
     storage = STORAGE.get(type(method).__name__)
-    if not mix_in(engine, Experts, method, storage, obstacles(layer, method, config)):
+    if not mix_in(log.engine(), Experts, method, storage, obstacles(layer, method, config)):
         return
     method.experts_cls = None
     if getattr(method, "weight_scale_refine", None):

@@ -25,6 +25,7 @@ import pagewarp
 from pagewarp.integrations.vllm.hooks import wrap
 
 _LARGEST_WORKSPACE = 256 << 20
+_LONGEST_DRAFT = 64
 
 
 @dataclass
@@ -35,6 +36,7 @@ class IndexerStep:
     table: Tensor
     lengths: Tensor | None  # For each request, or
     row_lengths: Tensor | None  # for each row if the keys are compressed.
+    most_keys: int | None  # Of any row. None where a graph or a drafter may lengthen them.
 
     # DeepSeek-V4 reads these. No row is set apart as a decode.
     slot_mapping: Tensor
@@ -72,7 +74,11 @@ class PagewarpIndexerBuilder(AttentionMetadataBuilder):
             # A row sees a compressed key once it has seen all of that key's tokens.
             seen = (common.positions[:rows] + 1) // ratio
             lengths, row_lengths = None, self._row_lengths[:rows].copy_(seen)
-        return IndexerStep(offsets, table, lengths, row_lengths, slots, common.max_seq_len, rows)
+        is_prefill = common.max_query_len > _LONGEST_DRAFT
+        most_keys = common.max_seq_len // ratio if is_prefill else None
+        return IndexerStep(
+            offsets, table, lengths, row_lengths, most_keys, slots, common.max_seq_len, rows
+        )
 
     def update_draft_decode_metadata(self, metadata: IndexerStep) -> None:
         """The drafter advances the lengths in place."""
@@ -120,12 +126,15 @@ def _select(keys: Any, q: Tensor, weights: Tensor, out: Tensor) -> Tensor:
         return out
     step: IndexerStep = steps[keys.prefix]
     rows = step.num_prefill_tokens  # A piecewise graph pads the queries and not the step.
+    table = step.table
+    if step.most_keys is not None:  # The workspace then holds more rows at a time.
+        table = table[:, : step.most_keys // keys.kv_cache.shape[1] + 1]
     pagewarp.select_keys(
         q[:rows],
         keys.kv_cache,
         weights[:rows],
         out.shape[1],
-        page_table=step.table,
+        page_table=table,
         seqused_k=step.lengths,
         cu_seqlens_q=step.offsets,
         row_lengths=step.row_lengths,

@@ -11,12 +11,10 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import pagewarp
-from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.vllm.backend import HopperBackend, refuse
 from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_latent
 
@@ -113,14 +111,6 @@ class PagewarpMLABackend(HopperBackend, MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[PagewarpMLABuilder]:
         return PagewarpMLABuilder
-
-    @staticmethod
-    def why_not_fp8(head_size: int) -> str | None:
-        # The kernels that read latent rows in FP8 are sparse attention's.
-        device = current_platform.device_type
-        if not Part.SPARSE_ATTENTION.has_kernels(device):
-            return f"pagewarp has no kernels for an FP8 latent cache on {device}"
-        return None
 
 
 class PagewarpMLAPrefill(MLAPrefillBackend):
