@@ -10,7 +10,7 @@ import tomllib
 ROOT = Path(__file__).parents[2]
 
 sys.path.append(str(ROOT / "tests/python"))
-pytest.register_assert_rewrite("sglang_checks", "support.reference", "tiny_models")
+pytest.register_assert_rewrite("log_rows", "sglang_checks", "support.reference", "tiny_models")
 
 # The engines read these when they are imported.
 os.environ.update(
@@ -48,3 +48,16 @@ def entry_points(tmp_path_factory):
         patch.syspath_prepend(site)
         patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The rows that pagewarp logs in vLLM."""
+    from log_rows import Rows
+    from pagewarp.integrations.vllm.log import logger, report
+
+    report()  # What an earlier test chose without building a model.
+    rows = Rows()
+    for level in "info_once", "warning_once":
+        monkeypatch.setattr(logger, level, rows)
+    return rows

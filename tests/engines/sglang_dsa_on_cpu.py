@@ -20,8 +20,7 @@ from sglang.srt.layers.rotary_embedding import get_rope_wrapper
 from sglang.srt.mem_cache import index_key_cache, memory_pool
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
-from pagewarp.integrations.sglang import experts, sparse_support
-from sglang_on_cpu import start
+from sglang_on_cpu import listen, start
 from sglang_sparse_models import dequantise, quantise, round_as_sglang, save, settle
 
 FLAGS = """
@@ -34,13 +33,11 @@ calls = Counter()  # Of SGLang's own "attention" and "indexer".
 
 
 def serve(name, flags, folder, exact=True, **changes):
-    """Returns the oracle, the scheduler, and the lines that pagewarp logs.
+    """Returns the oracle, the scheduler, and the rows that pagewarp logs.
 
     The engine computes in float32 if `exact`, and otherwise in bfloat16 with its own writers.
     """
-    model, log = save(name, folder, **changes), []
-    for module in experts, sparse_support:
-        module.print_info_once = module.print_warning_once = log.append
+    model, log = save(name, folder, **changes), listen()
     as_on_hopper()
     _replace_readers()
     if not exact:

@@ -26,6 +26,9 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 
+from log_rows import Rows
+from pagewarp.integrations.sglang import log
+
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 import_module("sglang.srt.models.registry")  # It imports every model: once, and not in each fork.
 gc.freeze()  # SGLang collects garbage around each capture, and would walk them all.
@@ -92,6 +95,13 @@ def configure(folder, flags):
     arguments = resolve(folder, flags)
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
     return arguments
+
+
+def listen():
+    """Returns the rows that pagewarp logs from now on."""
+    rows = Rows()
+    log.print_info_once = log.print_warning_once = rows
+    return rows
 
 
 def start(folder, flags=""):

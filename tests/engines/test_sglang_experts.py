@@ -22,15 +22,15 @@ import tiny_models
 from expert_checkpoints import CHECKPOINTS, EXPERTS, HIDDEN, INNER, PREFIX
 from pagewarp.integrations.sglang import expert_support
 from pagewarp.integrations.sglang import experts as plugin
+from pagewarp.integrations.sglang.log import report
 from sglang_graphs import GRAPHS, capture_decode
-from sglang_on_cpu import Changed, changed, forked, generate, start
+from sglang_on_cpu import Changed, changed, forked, generate, listen, start
 from support.experts import random_layer
 
 
 def serve(name, format, folder, flags=""):
-    """Returns the checkpoint, the scheduler, and the lines that pagewarp logs."""
-    checkpoint, log = expert_checkpoints.write(name, format, folder), []
-    plugin.print_info_once = plugin.print_warning_once = log.append
+    """Returns the checkpoint, the scheduler, and the rows that pagewarp logs."""
+    checkpoint, log = expert_checkpoints.write(name, format, folder), listen()
     standard.get_device = lambda: "cpu"
     with changed(gpt_oss, "get_platform", is_sm90=True):  # So that it pads for Marlin.
         scheduler = start(folder, f"{GRAPHS} --dtype bfloat16 --disable-radix-cache {flags}")
@@ -64,7 +64,8 @@ def check_generation(scheduler, model):
 
 def whole_and_in_shards(name, format, folder):
     checkpoint, scheduler, log = serve(name, format, folder)
-    assert log == [f"pagewarp runs the {format} experts, in place of SGLang's MoE back end."]
+    attention = "latent attention" if name == "deepseek" else "attention"
+    assert log == [(f"{format} experts", "pagewarp"), (attention, "pagewarp")]
     runner, layer = scheduler.tp_worker.model_runner, checkpoint.layer
     layer.check(run(runner.model.get_submodule(PREFIX), layer))
 
@@ -116,6 +117,23 @@ def update_weights(scheduler, original, name, format, folder):
 @pytest.mark.parametrize(("name", "format"), [*CHECKPOINTS, ("gpt-oss", "plain")])
 def test_a_checkpoint_whole_in_shards_and_updated(name, format, tmp_path):
     forked(whole_and_in_shards, name, format, tmp_path)
+
+
+def under_sglangs_attention(folder):
+    """In float32, since Triton's interpreter cannot multiply bfloat16."""
+    os.environ["PAGEWARP_ATTENTION"] = "0"
+    checkpoint, scheduler, log = serve("qwen3", "plain", folder, "--dtype float32")
+    assert log == [
+        ("attention", "SGLang", "PAGEWARP_ATTENTION is 0"),
+        ("plain experts", "pagewarp"),
+    ]
+    runner = scheduler.tp_worker.model_runner
+    assert type(runner.attn_backend).__name__ == "TritonAttnBackend"
+    check_generation(scheduler, checkpoint.model)
+
+
+def test_the_experts_alone(tmp_path):
+    forked(under_sglangs_attention, tmp_path)
 
 
 def scaled_as_on_a_gpu(flags, folder):
@@ -173,15 +191,19 @@ def check_honoured():
 
 def options_are_honoured_or_named(folder):
     _, _, log = serve("qwen3", "plain", folder, "--moe-runner-backend triton")
-    assert log == [
-        "The experts stay with SGLang: pagewarp does not take --moe-runner-backend triton."
-    ]
+    assert log[0] == (
+        "plain experts",
+        "SGLang",
+        "pagewarp does not take --moe-runner-backend triton",
+    )
     expert_support.is_moe_runner_backend_explicit = lambda _: False
     check_honoured()
+    report()
 
     def why_it_stays(**options):
         assert not isinstance(new_layer(**options).quant_method, plugin.Experts)
-        return log.pop()
+        report()
+        return log.why()
 
     for options, words in (
         ({"activation": "gelu"}, "the activation gelu"),
@@ -204,7 +226,7 @@ def options_are_honoured_or_named(folder):
             patch.object(expert_support, "get_moe_a2a_backend", lambda: MoeA2ABackend.DEEPEP),
             "--moe-a2a-backend deepep",
         ),
-        (patch.dict(os.environ, PAGEWARP_EXPERTS="0"), "since PAGEWARP_EXPERTS is 0"),
+        (patch.dict(os.environ, PAGEWARP_EXPERTS="0"), "PAGEWARP_EXPERTS is 0"),
     ):
         with change:
             assert words in why_it_stays()

@@ -17,7 +17,7 @@ added = {name for name in set(sys.modules) - before if "sglang" in name}
 assert added <= {
     "pagewarp.integrations.sglang",
     "pagewarp.integrations.sglang.gpt_oss",
-    "pagewarp.integrations.sglang.sparse_models",
+    "pagewarp.integrations.sglang.naming",
     "sglang.srt.arg_groups.resolution_hooks",
     "sglang.srt.layers.attention.attention_registry",
 }, added

@@ -22,9 +22,9 @@ from sglang_dsa_on_cpu import FP8, serve
 from sglang_graphs import capture_decode, capture_draft, capture_draft_extend, capture_prefill
 from sglang_on_cpu import Changed, forked, generate
 
-EXPERTS = "pagewarp runs the plain experts, in place of SGLang's MoE back end."
-ATTENTION = "pagewarp runs the sparse attention."
-INDEXER = "pagewarp runs the indexer."
+EXPERTS = "plain experts", "pagewarp"
+ATTENTION = "sparse attention", "pagewarp"
+INDEXER = "indexer", "pagewarp"
 GRAPHS = [capture_prefill, capture_decode]
 MTP = """
     --speculative-algorithm EAGLE --speculative-num-steps 3

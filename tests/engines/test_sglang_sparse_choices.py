@@ -11,14 +11,16 @@ import transformers
 from sglang.srt.arg_groups.overrides import resolution_result
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import DSATopKBackend
 from sglang.srt.runtime_context import attention_backends, override_platform
-from sglang.srt.utils import log_utils
 
 import sglang_dsa_on_cpu as dsa
+import sglang_on_cpu
 import sglang_sparse_models as models
+import tiny_models
 from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.sglang import backend as dense
 from pagewarp.integrations.sglang import experts, sparse, sparse_support, support
-from sglang_on_cpu import Changed, changed, configure, forked, resolve
+from pagewarp.integrations.sglang.log import report
+from sglang_on_cpu import Changed, changed, configure, forked, listen, resolve
 
 GPU = "--device cuda --dtype bfloat16 --chunked-prefill-size 256 --random-seed 0 "
 MTP = "--speculative-algorithm EAGLE --speculative-draft-attention-backend {name}"
@@ -48,6 +50,15 @@ def test_on_a_gpu_sglang_sets_itself_up_as_for_its_own_back_end(name, flags, tmp
     assert ours["dsa_decode_backend"] == ("flashmla_kv" if flags else "fa3")
 
 
+def test_with_its_attention_off_pagewarp_changes_no_setting(tmp_path, monkeypatch):
+    tiny_models.save("deepseek", tmp_path)
+    monkeypatch.setenv("PAGEWARP_ATTENTION", "0")
+    ours = forked(resolved, tmp_path, "")
+    unnamed = sglang_on_cpu.FLAGS.replace("--attention-backend pagewarp", "")
+    monkeypatch.setattr(sglang_on_cpu, "FLAGS", unnamed)
+    assert ours == forked(resolved, tmp_path, "")
+
+
 def test_one_phase_alone_is_refused(tmp_path):
     models.save("deepseek", tmp_path)
     with pytest.raises(ValueError, match="sparse attention for prefill or decode alone"):
@@ -55,8 +66,7 @@ def test_one_phase_alone_is_refused(tmp_path):
 
 
 def configure_v4(folder, flags):
-    log = []
-    log_utils.print_warning_once = log.append
+    log = listen()
     dsa.as_on_hopper()
     with override_platform(is_cuda=True, is_sm90=True):
         configure(folder, GPU + flags)
@@ -78,8 +88,8 @@ def test_deepseek_v4_says_that_pagewarp_is_not_running(flags, is_told, tmp_path)
     config |= {"architectures": ["DeepseekV4ForCausalLM"], "compress_ratios": [4, 128]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     log = forked(configure_v4, tmp_path, flags)
-    told = "pagewarp is not running: SGLang has put dsv4 in its place."
-    assert [line.startswith(told) for line in log] == [True] * is_told
+    told = "attention and experts", "SGLang", "SGLang has put dsv4 in pagewarp's place"
+    assert log == [told] * is_told
 
 
 def name_the_obstacles(folder):
@@ -89,9 +99,12 @@ def name_the_obstacles(folder):
 
     def stays(backend=runner.attn_backend, **changes):
         """Why the attention and the indexer stay with SGLang, or None for one that does not."""
-        parts = Part.SPARSE_ATTENTION, Part.INDEXER
-        taken = (sparse_support.takes(part, backend, Changed(runner, **changes)) for part in parts)
-        return tuple(None if is_taken else log[-1].partition("SGLang")[2] for is_taken in taken)
+        parts = Part.INDEXER, Part.SPARSE_ATTENTION
+        taken = [sparse_support.takes(part, backend, Changed(runner, **changes)) for part in parts]
+        report()
+        reasons = log.why(), log.why()
+        assert taken[::-1] == [why is None for why in reasons]
+        return reasons
 
     def backend_with(**changes):
         return {"backend": Changed(runner.attn_backend, **changes)}
@@ -100,13 +113,13 @@ def name_the_obstacles(folder):
         return {"server_args": Changed(given, **changes)}
 
     def check(words, attention, indexer, **changes):
-        why = f": pagewarp does not take {words}."
+        why = f"pagewarp does not take {words}"
         assert stays(**changes) == (why if attention else None, why if indexer else None)
 
     assert stays() == (None, None)
-    assert stays(device="cuda") == (": pagewarp has no kernels for it on cuda.",) * 2
+    assert stays(device="cuda") == ("pagewarp does not take a torch.float32 model", None)
     with patch.dict(os.environ, PAGEWARP_SPARSE="0"):
-        assert stays() == (", since PAGEWARP_SPARSE is 0.", None)
+        assert stays() == ("PAGEWARP_SPARSE is 0", None)
 
     other = Changed(config, hf_config=Changed(config.hf_config, architectures=["HYV4ForCausalLM"]))
     half = {"model_config": Changed(config, dtype=torch.half), "kv_cache_dtype": torch.half}

@@ -1,4 +1,4 @@
-"""Who gets each latent or sparse layer of vLLM's CUDA models, and what the log says of it."""
+"""Who gets each layer of vLLM's models, and what the log says of it."""
 
 import sys
 from importlib import import_module
@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from vllm import EngineArgs
+from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
     cleanup_dist_env_and_memory,
@@ -26,16 +27,7 @@ import vllm_own_kernels
 import vllm_sparse_models
 import vllm_sparse_on_cpu
 from pagewarp.integrations.vllm import backend, choice
-from pagewarp.integrations.vllm.log import logger
 from test_vllm_engine import OPTIONS
-
-
-@pytest.fixture
-def log(monkeypatch):
-    lines = set()
-    for level in "info_once", "warning_once":
-        monkeypatch.setattr(logger, level, lines.add)
-    return lines
 
 
 @pytest.fixture
@@ -116,11 +108,15 @@ def test_layers_with_kernels_of_their_own_are_named(build, log, monkeypatch):
     )
     monkeypatch.setitem(tiny_models.CONFIGS, "hybrid", lambda: hybrid)
     build("hybrid", attention_backend=None)
+    assert not log
     for name in "gemma2", "deepseek":
         build(name)
-    assert not log
+    assert log == [("attention", "pagewarp"), ("latent attention", "pagewarp")]
     assert pagewarps(build("hybrid")) == {"Backend"}
-    assert log == {"These layers stay with vLLM's own kernels: ShortConv."}
+    assert log[2:] == [
+        ("attention", "pagewarp"),
+        ("ShortConv", "vLLM", "the layer brings its own kernels"),
+    ]
 
 
 @pytest.mark.usefixtures("on_cuda")
@@ -133,7 +129,9 @@ def test_layers_with_kernels_of_their_own_are_named(build, log, monkeypatch):
 )
 def test_on_cuda_every_part_is_taken(build, log, name, expected):
     assert pagewarps(build(name)) == expected
-    assert log > {"pagewarp runs the sparse attention.", "pagewarp runs the indexer."}
+    assert set(log) == {
+        (part, "pagewarp") for part in ("sparse attention", "indexer", "plain experts")
+    }
 
 
 @pytest.mark.usefixtures("on_cuda")
@@ -141,11 +139,47 @@ def test_on_cuda_an_fp8_latent_cache_is_taken(build):
     assert pagewarps(build("deepseek", kv_cache_dtype="fp8")) == {"MLABackend", "MLAPrefill"}
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "variable", "why"),
+    [
+        ("bloom", {}, None, "pagewarp does not take alibi_slopes"),
+        ("llama", {"kv_cache_dtype": "fp8_e5m2"}, None, "kv_cache_dtype not supported"),
+        ("llama", {}, "PAGEWARP_ATTENTION", "PAGEWARP_ATTENTION is 0"),
+        ("deepseek", {}, "PAGEWARP_ATTENTION", "PAGEWARP_ATTENTION is 0"),
+    ],
+)
+def test_a_model_that_pagewarp_cannot_run_is_as_without_it(
+    build, log, monkeypatch, name, options, variable, why
+):
+    bloom = transformers.BloomConfig(vocab_size=tiny_models.VOCABULARY, n_head=2, n_layer=2)
+    monkeypatch.setitem(tiny_models.CONFIGS, "bloom", lambda: bloom)
+    if variable:
+        monkeypatch.setenv(variable, "0")
+    assert attention(build(name, **options)) == attention(
+        build(name, attention_backend=None, **options)
+    )
+    assert why in log.why()
+    assert not log
+
+
+def test_compiled_graphs_are_kept_apart_by_who_runs_what(build, monkeypatch):
+    def key():
+        config, _ = build("deepseek_v32")
+        return compute_env_and_config_hashes(config)[:2]
+
+    keys = [key(), key()]
+    for variable in "PAGEWARP_EXPERTS", "PAGEWARP_SPARSE":
+        monkeypatch.setenv(variable, "0")
+        keys.append(key())
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3
+
+
 def test_another_gpu_keeps_every_part(build, log, on_cuda):
     on_cuda.get_device_capability = lambda: (10, 0)
     assert not pagewarps(build("deepseek_v4"))
     assert len(log) == 3
-    assert all(line.endswith("does not take a GPU other than Hopper.") for line in log)
+    assert all(why == "pagewarp does not take a GPU other than Hopper" for _, _, why in log)
 
 
 def test_what_keeps_a_part_with_vllm_is_named(build, log, monkeypatch):
@@ -156,13 +190,12 @@ def test_what_keeps_a_part_with_vllm_is_named(build, log, monkeypatch):
     assert not pagewarps(build("deepseek_v4", other_indexer, dtype="float16"))
     monkeypatch.setenv("PAGEWARP_INDEXER", "0")
     assert not pagewarps(build("glm", dtype="float16"))
-    assert log == {
-        "The experts stay with vLLM, since PAGEWARP_EXPERTS is 0.",
-        "The indexer stays with vLLM, since PAGEWARP_INDEXER is 0.",
-        "The indexer stays with vLLM: pagewarp does not take indexer_logits_dtype torch.bfloat16.",
-        "The sparse attention stays with vLLM: pagewarp does not take torch.float16 queries.",
-        "The sparse attention stays with vLLM: pagewarp does not take this layer "
-        "(dtype not supported).",
+    assert {(part, why) for part, _, why in log} == {
+        ("plain experts", "PAGEWARP_EXPERTS is 0"),
+        ("indexer", "PAGEWARP_INDEXER is 0"),
+        ("indexer", "pagewarp does not take indexer_logits_dtype torch.bfloat16"),
+        ("sparse attention", "pagewarp does not take torch.float16 queries"),
+        ("sparse attention", "pagewarp does not take these layers (dtype not supported)"),
     }
 
 
@@ -173,7 +206,7 @@ def test_an_indexer_whose_tokens_vllms_attention_shards_stays(build, log, monkey
     monkeypatch.setattr(impl, "use_shardq", sharded, raising=False)
     monkeypatch.setattr(f"{vllm_on_cpu.MLA}.allocate_shardq_buffers", lambda *_: None)
     assert not pagewarps(build("glm"))
-    assert "The indexer stays with vLLM: pagewarp does not take sparse_mla_shard_q." in log
+    assert ("indexer", "vLLM", "pagewarp does not take sparse_mla_shard_q") in log
 
 
 def test_other_sparse_models_get_what_vllm_would_pick(build, log, monkeypatch):
@@ -189,4 +222,4 @@ def test_other_sparse_models_get_what_vllm_would_pick(build, log, monkeypatch):
     monkeypatch.setattr(v41, "is_hopper", lambda: True)
     assert v41._select_dsv4_attn_cls(config) is torch.nn.Identity
     assert config.attention_config.backend.name == "PAGEWARP_MLA"
-    assert any(line.endswith("does not take those of DeepseekV41LLMForCausalLM.") for line in log)
+    assert ("indexer", "vLLM", "pagewarp does not take DeepseekV41LLMForCausalLM") in log

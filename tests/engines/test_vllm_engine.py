@@ -10,6 +10,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 import tiny_models
 import vllm_on_cpu
 import vllm_sparse_models
+from pagewarp.integrations.vllm.backend import PagewarpBackend
 
 OPTIONS = {
     "attention_backend": "PAGEWARP",
@@ -102,3 +103,24 @@ def test_a_draft_model_that_is_the_target_is_always_accepted(serve, tmp_path):
     counts = {metric.name: getattr(metric, "value", None) for metric in engine.get_metrics()}
     drafted = counts["vllm:spec_decode_num_draft_tokens"]
     assert counts["vllm:spec_decode_num_accepted_tokens"] == drafted > 0
+
+
+def test_layers_that_pagewarp_cannot_run_stay_with_vllm(tmp_path, monkeypatch, log):
+    vllm_on_cpu.install(monkeypatch)
+    monkeypatch.setattr(PagewarpBackend, "supports_sliding_window", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: vllm_on_cpu.HOPPER)
+    model = tiny_models.save("gemma2", tmp_path)
+    engine = LLM(str(tmp_path), **OPTIONS)
+    assert log == [
+        ("attention", "vLLM", "pagewarp does not take these layers (sliding window not supported)"),
+        ("attention", "pagewarp"),
+    ]
+    layers = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    assert [layer.attn_backend.get_name() for layer in layers] == ["TRITON_ATTN", "PAGEWARP"]
+    [prompt] = tiny_models.prompts(30)
+    sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
+    [output] = engine.generate({"prompt_token_ids": prompt}, sampling)[0].outputs
+    chosen = zip(output.logprobs, output.token_ids, strict=True)
+    tiny_models.check(model, prompt, [*output.token_ids], [row[t].logprob for row, t in chosen])
+    engine.llm_engine.engine_core.shutdown()
+    cleanup_dist_env_and_memory()

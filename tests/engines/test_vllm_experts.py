@@ -26,7 +26,7 @@ import vllm_on_cpu
 from expert_checkpoints import CHECKPOINTS
 from pagewarp.integrations.vllm import expert_support
 from pagewarp.integrations.vllm import experts as plugin
-from pagewarp.integrations.vllm.log import logger
+from pagewarp.integrations.vllm.log import report
 
 OPTIONS = {
     "dtype": "bfloat16",
@@ -75,14 +75,6 @@ def platform(monkeypatch):
     cleanup_dist_env_and_memory()
 
 
-@pytest.fixture
-def log(monkeypatch):
-    lines = []
-    for level in "info_once", "warning_once":
-        monkeypatch.setattr(logger, level, lines.append)
-    return lines
-
-
 def be_one_of_two(patch, rank):
     """For the experts alone, so no other process is needed."""
     root, group = "vllm.model_executor", SimpleNamespace(world_size=2, rank_in_group=rank)
@@ -111,7 +103,8 @@ def why_it_stays(config, experts, log):
     with set_current_vllm_config(config):
         method = experts._get_quant_method("", None, experts.moe_config)
     assert not isinstance(method, plugin.Experts)
-    return "".join(log)
+    report()
+    return log and log.why()
 
 
 def check_whole_and_in_shards(patch, config, layer):
@@ -145,7 +138,7 @@ def check_generation(engine, model, lengths=(100,), tokens=(9,)):
 @pytest.mark.parametrize(("name", "format"), CHECKPOINTS)
 def test_a_checkpoint_whole_and_in_shards(start, monkeypatch, log, name, format):
     checkpoint, engine = start(name, format)
-    assert f"pagewarp runs the {format} experts" in log.pop()
+    assert (f"{format} experts", "pagewarp") in log
     check_generation(engine, checkpoint.model)
     check_whole_and_in_shards(monkeypatch, engine.llm_engine.vllm_config, checkpoint.layer)
 
@@ -182,7 +175,7 @@ def test_the_cuda_models_of_vllm_models(monkeypatch, tmp_path, log, package, for
         init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
         initialize_model_parallel()
     experts = load_experts(config)
-    assert f"pagewarp runs the {format} experts" in "".join(log), log
+    assert (f"{format} experts", "pagewarp") in log
     check_whole_and_in_shards(monkeypatch, config, layer)
 
     monkeypatch.setattr(expert_support, "_MODEL_PACKAGES", ())
@@ -196,7 +189,7 @@ def test_decoding_in_padded_cuda_graphs(start, log, name, format):
     replay = torch.cuda.CUDAGraph.replay
     with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
         checkpoint, engine = start(name, format, **GRAPHS)
-        assert f"pagewarp runs the {format} experts" in log.pop()
+        assert (f"{format} experts", "pagewarp") in log
         replays.reset_mock()
         # They end at different steps, so the padding takes over rows that held tokens.
         check_generation(engine, checkpoint.model, lengths=(100, 45, 70), tokens=(12, 24, 18))
@@ -226,6 +219,6 @@ def test_options_are_honoured_or_named(start, monkeypatch, log):
             patch.setattr(owner, option, value)
             assert words in why_it_stays(config, experts, log)
     monkeypatch.setenv("PAGEWARP_EXPERTS", "0")
-    assert "since PAGEWARP_EXPERTS is 0" in why_it_stays(config, experts, log)
+    assert "PAGEWARP_EXPERTS is 0" in why_it_stays(config, experts, log)
     config.attention_config.backend = None
     assert not why_it_stays(config, experts, log)

@@ -1,5 +1,8 @@
 """vLLM's back-end selection, and its `Attention` layers in bfloat16 against float64."""
 
+import re
+from contextlib import suppress
+
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
@@ -15,7 +18,9 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 import tiny_models
 import vllm_on_cpu
+from pagewarp.integrations.vllm.backend import PagewarpBackend
 from pagewarp.integrations.vllm.layer import append_latent, attend_latent
+from pagewarp.integrations.vllm.log import report
 from support.traffic import STEPS, Traffic, padded
 from support.vllm_steps import LAYOUTS, new_cache, new_step
 
@@ -128,26 +133,31 @@ def test_an_encoder(config):
         ({"use_mm_prefix": True}, "multimodal"),
     ],
 )
-def test_selection_refuses_a_model_by_name(config, options, reason):
-    with pytest.raises(ValueError, match=f"PAGEWARP(_MLA)? is not valid.*{reason}"):
-        get_attn_backend(
+def test_selection_leaves_a_layer_to_vllm_and_says_why(config, log, options, reason):
+    with suppress(ValueError):  # vLLM may have no back end for it either.
+        backend = get_attn_backend(
             **{"head_size": 64, "dtype": torch.bfloat16, "kv_cache_dtype": "auto"} | options
         )
+        assert backend.__module__.startswith("vllm.")
+        report()
+    assert reason in log.why()
 
 
-def test_selection_refuses_a_deployment_by_name(config, monkeypatch):
+def test_selection_leaves_a_deployment_to_vllm_and_says_why(config, log, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "get_device_capability", lambda *_: DeviceCapability(10, 0))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    config.parallel_config.decode_context_parallel_size = 2
-    with pytest.raises(ValueError, match=r"compute capability.*batch invariance.*DCP"):
-        get_attn_backend(64, torch.bfloat16, "auto")
+    assert get_attn_backend(64, torch.bfloat16, "auto").__module__.startswith("vllm.")
+    report()
+    assert re.search("compute capability.*batch invariance", log.why())
 
 
-def test_a_layers_options_are_refused_by_name(config):
-    with pytest.raises(ValueError, match="alibi_slopes"):
-        Attention(2, 64, 0.2, alibi_slopes=[0.5, 0.25])
+def test_a_layers_options_are_left_to_vllm_or_refused_by_name(config, log):
+    layer = Attention(2, 64, 0.2, 2, [0.5, 0.25], prefix="alibi")
+    assert layer.impl.alibi_slopes.tolist() == [0.5, 0.25]
+    report()
+    assert log.why() == "pagewarp does not take alibi_slopes"
     with pytest.raises(ValueError, match="dual_chunk_attention_config"):
-        Attention(2, 64, 0.2, dual_chunk_attention_config={})
+        Attention(2, 64, 0.2, attn_backend=PagewarpBackend, dual_chunk_attention_config={})
     traffic = Traffic("cpu", 16)
     with pytest.raises(ValueError, match="a causal flag for each request"):
         run(config, Attention(8, 64, 0.2, 2), traffic, traffic.advance(STEPS[0]), torch.ones(6))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pagewarp._core.moe import MAX_EXPERTS
 from pagewarp._core.packed_experts import Format
-from pagewarp.integrations._engine_parts import Engine, Part
+from pagewarp.integrations._engine_parts import Part, Roster
 
 # How the names of the parameters start, for `gate_up` and for `down`.
 MATRICES = "w13", "w2"
@@ -40,18 +40,17 @@ INT4 = Storage("int4", data="weight_packed")
 
 
 def mix_in(
-    engine: Engine, mixin: type, method: Any, storage: Storage | None, obstacles: Iterable[str]
+    roster: Roster, mixin: type, method: Any, storage: Storage | None, obstacles: Iterable[str]
 ) -> bool:
-    """Mixes into `method` if nothing is in the way, and logs who runs the experts.
+    """Mixes into `method` if nothing is in the way, and notes who runs the experts.
 
     `storage` is None for a method that pagewarp does not know. `obstacles` is then not read.
     """
-    if engine.keeps(Part.EXPERTS, obstacles if storage else [type(method).__name__]) or not storage:
+    if storage is None:
+        return roster.takes(Part.EXPERTS, [type(method).__name__])
+    if not roster.takes(Part.EXPERTS, obstacles, kind=storage.format):
         return False
     method.__class__ = _mixed(mixin, method.__class__, storage)
-    engine.inform(
-        f"pagewarp runs the {storage.format} experts, in place of {engine.name}'s MoE back end."
-    )
     return True
 
 

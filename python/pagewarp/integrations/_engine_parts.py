@@ -1,4 +1,4 @@
-"""Which parts of a model pagewarp takes from vLLM or SGLang, beside plain attention."""
+"""Which parts of a model pagewarp takes from vLLM or SGLang, and the table in their logs."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -9,41 +9,63 @@ from typing import NamedTuple
 class Part(Enum):
     """What the log calls it, and the environment variable that turns it off when it is 0."""
 
-    EXPERTS = "experts", "PAGEWARP_EXPERTS"
+    ATTENTION = "attention", "PAGEWARP_ATTENTION"
+    LATENT_ATTENTION = "latent attention", "PAGEWARP_ATTENTION"
     SPARSE_ATTENTION = "sparse attention", "PAGEWARP_SPARSE"
     INDEXER = "indexer", "PAGEWARP_INDEXER"
+    EXPERTS = "experts", "PAGEWARP_EXPERTS"
 
     def __init__(self, noun: str, variable: str) -> None:
         self.noun, self.variable = noun, variable
 
+    @property
+    def is_off(self) -> bool:
+        return os.environ.get(self.variable) == "0"
 
-class Engine(NamedTuple):
-    """An engine's name, and its two ways to log a line once."""
 
-    name: str
-    inform: Callable[[str], None]
-    warn: Callable[[str], None]
+class Row(NamedTuple):
+    part: str
+    runner: str
+    why: str = ""
 
-    def keeps(self, part: Part, obstacles: Iterable[str]) -> bool:
-        """Whether `part` stays with the engine, whose log then says why.
 
-        `obstacles` is read only if the part is on.
-        """
-        stays = f"The {part.noun} {'stay' if part is Part.EXPERTS else 'stays'} with {self.name}"
-        if os.environ.get(part.variable) == "0":
-            self.inform(f"{stays}, since {part.variable} is 0.")
+class Roster:
+    """Who runs what, and why. It fills as a model is built, and like layers share a row."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        self._rows: dict[Row, bool] = {}  # Whether each is against what the user asked for.
+
+    def takes(self, part: Part, obstacles: Iterable[str] = (), kind: str = "") -> bool:
+        """Whether pagewarp runs a layer's `part`. `obstacles` is read only if the part is on."""
+        name = f"{kind} {part.noun}".lstrip()
+        if part.is_off:
+            self.leave(name, f"{part.variable} is 0", is_asked_for=True)
         elif reasons := ", ".join(obstacles):
-            self.warn(f"{stays}: pagewarp does not take {reasons}.")
+            self.leave(name, f"pagewarp does not take {reasons}")
         else:
-            return False
-        return True
+            self._rows[Row(name, "pagewarp")] = False
+            return True
+        return False
 
-    def hands_over(self, part: Part, obstacles: Iterable[str]) -> bool:
-        """The opposite of `keeps`, with a line in the log either way."""
-        if self.keeps(part, obstacles):
-            return False
-        self.inform(f"pagewarp runs the {part.noun}.")
-        return True
+    def leave(self, name: str, why: str, *, is_asked_for: bool = False) -> None:
+        self._rows[Row(name, self._engine, why)] = not is_asked_for
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(self._rows)
+
+    def report(self, inform: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        """Logs the table, as a warning if pagewarp had to leave something, and begins a new one."""
+        rows, self._rows = self._rows, {}
+        if not rows:
+            return
+        runs = any(row.runner == "pagewarp" for row in rows)
+        table = [Row("part", "runs on", "why"), *rows]
+        width = max(len(row.part) for row in table)
+        lines = (f"  {part:{width}}  {runner:8}  {why}".rstrip() for part, runner, why in table)
+        title = "pagewarp is running:" if runs else "pagewarp is not running:"
+        (inform if runs and not any(rows.values()) else warn)("\n".join([title, *lines]))
 
 
 def present(*tables: Mapping[str, object]) -> list[str]:

@@ -19,7 +19,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     from pagewarp.integrations.sglang.gpt_oss import admit
-    from pagewarp.integrations.sglang.sparse_models import leave_the_name
+    from pagewarp.integrations.sglang.naming import leave_the_name
 
     choices.add_attention_backend_choices([NAME])
     choices.add_draft_attention_backend_choices([NAME])
@@ -33,31 +33,36 @@ def _configured(_result: object, *_: object, role: str, **__: object) -> None:
     """A scheduler builds its model before its attention back end, so the experts cannot wait."""
     from sglang.srt.arg_groups.model_override_base import attention_backends_of
     from sglang.srt.runtime_context import attention_backends, get_server_args
-    from sglang.srt.utils.log_utils import print_warning_once
 
     # The arguments stay as they were given, whatever SGLang makes of them.
     if role != "scheduler" or NAME not in attention_backends_of(get_server_args()):
         return
-    from pagewarp.integrations.sglang import experts
+    from pagewarp.integrations._engine_parts import Part
+    from pagewarp.integrations.sglang import experts, log
 
     names = attention_backends()
     if NAME in names:
-        experts.register()
+        for phase, name in zip(("prefill", "decode"), names, strict=True):
+            if name != NAME:
+                log.roster.leave(f"{phase} attention", f"its back end is {name}", is_asked_for=True)
     elif names == ("dsa", "dsa"):
         from pagewarp.integrations.sglang import sparse
 
-        experts.register()
         sparse.register()
+    elif Part.ATTENTION.is_off and "dsv4" not in names:
+        log.roster.takes(Part.ATTENTION)
     else:
-        print_warning_once(
-            f"pagewarp is not running: SGLang has put {names[0]} in its place. "
-            "The attention and the experts stay with SGLang."
-        )
+        log.roster.leave("attention and experts", f"SGLang has put {names[0]} in pagewarp's place")
+        return log.report()
+    experts.register()
+    log.register()
 
 
 def _create(runner: Any) -> Any:
-    from pagewarp.integrations.sglang import backend, drafts, latent
+    from pagewarp.integrations._engine_parts import Part
+    from pagewarp.integrations.sglang import backend, drafts, latent, log
 
+    log.roster.takes(Part.LATENT_ATTENTION if runner.use_mla_backend else Part.ATTENTION)
     drafts.register()
     latent.register()
     return backend.PagewarpBackend(runner)

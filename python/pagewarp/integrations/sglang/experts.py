@@ -12,7 +12,6 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils import is_cuda
-from sglang.srt.utils.log_utils import print_info_once, print_warning_once
 
 import pagewarp
 from pagewarp.integrations._engine_experts import (
@@ -23,10 +22,10 @@ from pagewarp.integrations._engine_experts import (
     mix_in,
     weigh_input,
 )
-from pagewarp.integrations._engine_parts import Engine
 from pagewarp.integrations.sglang import expert_shapes
 from pagewarp.integrations.sglang.expert_support import Gating, gating_of, obstacles, storage_of
 from pagewarp.integrations.sglang.four_bits import FourBitStack
+from pagewarp.integrations.sglang.log import roster
 
 
 @cache
@@ -38,9 +37,8 @@ def register() -> None:
 
 
 def adopt(layer: Any) -> None:
-    """Makes a new layer run on pagewarp if it can, and logs which of the two it is."""
-    engine = Engine("SGLang", print_info_once, print_warning_once)
-    if mix_in(engine, Experts, layer.quant_method, storage_of(layer), obstacles(layer)):
+    """Makes a new layer run on pagewarp if it can, and notes which of the two it is."""
+    if mix_in(roster, Experts, layer.quant_method, storage_of(layer), obstacles(layer)):
         layer.quant_method.attach(layer)
 
 

@@ -32,7 +32,7 @@ def _created(_result: None, backend: Any, model_runner: Any, *_: object, **__: o
 
 
 def adopt(backend: Any, runner: Any) -> None:
-    """Takes what pagewarp can run of a new back end and its model, and logs who runs each part."""
+    """Takes what pagewarp can run of a new back end and its model, and notes who runs each part."""
     check_device(runner)  # The experts are pagewarp's, whoever attends.
     if takes(Part.SPARSE_ATTENTION, backend, runner):
         backend.__class__ = PagewarpSparseBackend

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
-from sglang.srt.utils.log_utils import print_info_once, print_warning_once
 
-from pagewarp.integrations._engine_parts import Engine, Part, present
+from pagewarp.integrations._engine_parts import Part, present
+from pagewarp.integrations.sglang.log import roster
 
 # DeepSeek-V3.2, GLM-5 and their draft layers. The other sparse models add steps of their own.
 _MODELS = (
@@ -17,9 +17,8 @@ _MODELS = (
 
 
 def takes(part: Part, backend: Any, runner: Any) -> bool:
-    """Whether nothing is in the way. Logs who runs the part."""
-    engine = Engine("SGLang", print_info_once, print_warning_once)
-    return engine.hands_over(part, _obstacles(part, backend, runner))
+    """Whether nothing is in the way. Notes who runs the part."""
+    return roster.takes(part, _obstacles(part, backend, runner))
 
 
 def indexers_of(runner: Any) -> list[Any]:

@@ -29,7 +29,8 @@ def check(runner: Any) -> None:
     found = dict.fromkeys([*_of_server(runner), *_of_speculation(runner), *_of_layers(runner)])
     if found:
         raise ValueError(
-            f"pagewarp does not support {'; '.join(found)}. Choose another --attention-backend."
+            f"pagewarp does not support {'; '.join(found)}. Choose another --attention-backend, "
+            "or set PAGEWARP_ATTENTION=0 to keep pagewarp's experts."
         )
 
 
@@ -53,7 +54,7 @@ def _of_server(runner: Any) -> Iterator[str]:
         "--enable-unified-memory": runner.runner_ids.is_translating,
         "context parallelism": get_parallel().attn_cp_size > 1 or get_parallel().dcp_enabled,
         "chunked local attention": config.is_local_attention_model,
-        # Only a draft model comes here with it. See sparse_models.py.
+        # Only a draft model comes here with it. See naming.py.
         "its name for a separate sparse draft model": is_deepseek_dsa(config.hf_config),
         "prefill-aware sliding windows": getattr(runner, "prefill_aware_swa", False),
         "diffusion language models": runner.server_args.dllm_algorithm is not None,

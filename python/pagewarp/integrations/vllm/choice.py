@@ -4,7 +4,9 @@ A part's module is imported only once the part can be taken, so that it cannot k
 stays with vLLM from starting.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from typing import Any
 
@@ -18,21 +20,47 @@ from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from pagewarp.integrations._engine_parts import Part, present
-from pagewarp.integrations.vllm import log
 from pagewarp.integrations.vllm.backend import HopperBackend, in_machine
+from pagewarp.integrations.vllm.log import report, roster
+
+# Those of the layer that is being built. vLLM's description of a layer leaves them out.
+_options: ContextVar[tuple[str, ...]] = ContextVar("options", default=())
+_left_to: set[type] = set()  # vLLM's back ends for the layers that have a row saying why.
+
+
+@contextmanager
+def building_layer(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """`arguments` are those of vLLM's `Attention`, by name."""
+    options = dict(arguments.get("extra_impl_args", {}), alibi_slopes=arguments.get("alibi_slopes"))
+    given = (name for name, value in options.items() if value is not None and name != "sinks")
+    token = _options.set(tuple(given))
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def plain_backend(name: Any, layer: Any, by_name: Callable[[Any], Any]) -> Any:
+    """`layer` is vLLM's description of it. `by_name(None)` is the back end that vLLM would pick."""
+    obstacles = _in_layer(name.get_class(), layer)
+    return by_name(name) if roster.takes(Part.ATTENTION, obstacles) else _vllms_own(by_name)
 
 
 def latent_backend(name: Any, layer: Any, by_name: Callable[[Any], Any]) -> Any:
-    """`layer` is vLLM's description of it. `by_name(None)` is the back end that vLLM would pick."""
-    config = get_current_vllm_config()
+    """As `plain_backend`, for MLA."""
+    config, dense = get_current_vllm_config(), AttentionBackendEnum["PAGEWARP_MLA"]
     if not layer.use_sparse:
-        backend = by_name(AttentionBackendEnum["PAGEWARP_MLA"])
-    elif _knows(config, "deepseek_v32") and _takes(Part.SPARSE_ATTENTION, _in_v32(layer, config)):
+        if not roster.takes(Part.LATENT_ATTENTION, _in_layer(dense.get_class(), layer)):
+            return _vllms_own(by_name)
+        backend = by_name(dense)
+    elif _knows(config, "deepseek_v32") and roster.takes(
+        Part.SPARSE_ATTENTION, _in_v32(layer, config)
+    ):
         from pagewarp.integrations.vllm.sparse import sparse_backend
 
         backend = sparse_backend()
     else:
-        return by_name(None)
+        return _vllms_own(by_name)
     attention = config.attention_config
     if name.name == "PAGEWARP" and attention.mla_prefill_backend is None:
         attention.mla_prefill_backend = MLAPrefillBackendEnum["PAGEWARP"]
@@ -41,7 +69,7 @@ def latent_backend(name: Any, layer: Any, by_name: Callable[[Any], Any]) -> Any:
 
 def v4_layer(config: Any, choose: Callable[[Any], Any]) -> Any:
     """The class of DeepSeek-V4's attention layers, or of V4.1's."""
-    if _knows(config, "deepseek_v4") and _takes(Part.SPARSE_ATTENTION, _in_v4(config)):
+    if _knows(config, "deepseek_v4") and roster.takes(Part.SPARSE_ATTENTION, _in_v4(config)):
         from pagewarp.integrations.vllm.deepseek_v4 import PagewarpV4Attention
 
         return PagewarpV4Attention
@@ -53,24 +81,25 @@ def v4_layer(config: Any, choose: Callable[[Any], Any]) -> Any:
 
 
 def offer_indexer(indexer: Any, config: Any) -> None:
-    if _takes(Part.INDEXER, _in_indexer(indexer, config)):
+    if roster.takes(Part.INDEXER, _in_indexer(indexer, config)):
         from pagewarp.integrations.vllm.indexer import adopt
 
         adopt(indexer)
 
 
-def report_other_layers(model: Any) -> None:
+def note_other_layers(model: Any) -> None:
     """Some layers, such as MiniMax M3's sparse ones, never ask for the back end that was named."""
     if type(model).__module__.startswith(("vllm.models.deepseek_v32.", "vllm.models.deepseek_v4.")):
-        return  # Each of their parts has had its line.
-    layers = (module for module in model.modules() if isinstance(module, AttentionLayerBase))
-    if others := sorted({type(layer).__name__ for layer in layers if not _is_ours(layer)}):
-        log.logger.warning_once(f"These layers stay with vLLM's own kernels: {', '.join(others)}.")
+        return  # Each of their parts has its row.
+    for layer in model.modules():
+        if isinstance(layer, AttentionLayerBase) and not _has_asked(layer):
+            roster.leave(type(layer).__name__, "the layer brings its own kernels")
 
 
-def _is_ours(layer: Any) -> bool:
+def _has_asked(layer: Any) -> bool:
+    """A layer may get a subclass of the back end that was picked for it."""
     backend = getattr(layer, "attn_backend", None)
-    return isinstance(backend, type) and issubclass(backend, HopperBackend)
+    return isinstance(backend, type) and issubclass(backend, (HopperBackend, *_left_to))
 
 
 def _knows(config: Any, package: str) -> bool:
@@ -78,28 +107,34 @@ def _knows(config: Any, package: str) -> bool:
     model = get_model_cls(config.model_config)
     if model.__module__.startswith(f"vllm.models.{package}."):
         return True
-    log.logger.warning_once(
-        "The sparse attention and the indexer stay with vLLM: "
-        f"pagewarp does not take those of {model.__name__}."
-    )
+    for part in Part.SPARSE_ATTENTION, Part.INDEXER:
+        roster.takes(part, [model.__name__])
     return False
 
 
-def _takes(part: Part, obstacles: Iterable[str]) -> bool:
-    return log.engine().hands_over(part, obstacles)
+def _vllms_own(by_name: Callable[[Any], Any]) -> Any:
+    try:
+        backend = by_name(None)
+    except ValueError:  # vLLM has none either, and names only its own reasons.
+        report()
+        raise
+    _left_to.add(backend)
+    return backend
+
+
+def _in_layer(backend: Any, layer: Any) -> Iterator[str]:
+    capability = current_platform.get_device_capability()
+    if reasons := backend.validate_configuration(device_capability=capability, **layer._asdict()):
+        yield f"these layers ({'; '.join(reasons)})"
+    yield from _options.get()
 
 
 def _in_v32(layer: Any, config: Any) -> Iterator[str]:
     from pagewarp.integrations.vllm.sparse import PagewarpSparseBackend
 
-    capability = current_platform.get_device_capability()
-    reasons = PagewarpSparseBackend.validate_configuration(
-        device_capability=capability, **layer._asdict()
-    )
-    rank = config.model_config.hf_text_config.kv_lora_rank
-    yield from present(
-        {f"this layer ({'; '.join(reasons)})": reasons, f"a kv_lora_rank of {rank}": rank != 512}
-    )
+    yield from _in_layer(PagewarpSparseBackend, layer)
+    if (rank := config.model_config.hf_text_config.kv_lora_rank) != 512:
+        yield f"a kv_lora_rank of {rank}"
 
 
 def _in_v4(config: Any) -> Iterator[str]:

@@ -23,18 +23,15 @@ from pagewarp.integrations.vllm.expert_support import ACTIVATIONS, STORAGE, obst
 
 
 def adopt(layer: Any, method: Any, config: Any) -> None:
-    """Makes `method` run on pagewarp if it can, and logs which of the two it is."""
+    """Makes `method` run on pagewarp if it can, and notes which of the two it is."""
     storage = STORAGE.get(type(method).__name__)
-    if not mix_in(log.engine(), Experts, method, storage, obstacles(layer, method, config)):
+    if not mix_in(log.roster, Experts, method, storage, obstacles(layer, method, config)):
         return
     method.experts_cls = None
     if getattr(method, "weight_scale_refine", None):
         # vLLM would split the scales of a block that two ranks share. Here it goes to one of them.
         method.moe_block_shape, method.weight_scale_refine = method.weight_block_size, None
         pad_tp_shard_to_weight_blocks(method.moe, method.weight_block_size)
-    if isinstance(config.additional_config, dict):
-        # Part of the key of vLLM's compiled graphs, which hold its own kernels' padding.
-        config.additional_config["pagewarp_experts"] = True
 
 
 class Experts(FusedMoEMethodBase):

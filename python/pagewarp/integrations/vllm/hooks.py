@@ -3,18 +3,21 @@
 import sys
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 _NAMES = "PAGEWARP", "PAGEWARP_MLA"
 
 
 def install() -> None:
+    from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.model_loader import utils as loader
     from vllm.v1.attention import selector
 
     # vLLM's table of MoE back ends serves FP8 alone, and only a platform can add to it.
     wrap(RoutedExperts, "_get_quant_method", _choose_experts)
+    wrap(Attention, "__init__", _build_layer)
     wrap(selector, "_cached_get_attn_backend", _choose_backend)
     wrap(loader, "get_model_architecture", _import_model)
     # The one call that sees a finished model while its configuration is current.
@@ -61,11 +64,21 @@ def _choose_backend(
     def by_name(name: Any) -> Any:
         return choose(name, attn_selector_config, *args, **kwargs)
 
-    if _is_ours(backend) and attn_selector_config.use_mla:
-        from pagewarp.integrations.vllm.choice import latent_backend
+    if not _is_ours(backend):
+        return by_name(backend)
+    from pagewarp.integrations.vllm.choice import latent_backend, plain_backend
 
-        return latent_backend(backend, attn_selector_config, by_name)
-    return by_name(backend)
+    pick = latent_backend if attn_selector_config.use_mla else plain_backend
+    return pick(backend, attn_selector_config, by_name)
+
+
+def _build_layer(build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if not _config_if_picked():
+        return build(*args, **kwargs)
+    from pagewarp.integrations.vllm.choice import building_layer
+
+    with building_layer(signature(build).bind(*args, **kwargs).arguments):
+        return build(*args, **kwargs)
 
 
 def _import_model(resolve: Callable[..., Any], model_config: Any) -> Any:
@@ -82,11 +95,17 @@ def _import_model(resolve: Callable[..., Any], model_config: Any) -> Any:
 
 
 def _model_built(record: Callable[[Any], None], model: Any) -> None:
-    record(model)
-    if _config_if_picked():
-        from pagewarp.integrations.vllm.choice import report_other_layers
+    from pagewarp.integrations.vllm.log import report, roster
 
-        report_other_layers(model)
+    record(model)
+    if config := _config_if_picked():
+        from pagewarp.integrations.vllm.choice import note_other_layers
+
+        note_other_layers(model)
+        if isinstance(config.additional_config, dict):
+            # Part of the key of vLLM's compiled graphs, whose padding depends on who runs a layer.
+            config.additional_config.setdefault("pagewarp", []).extend(roster.rows)
+    report()
 
 
 def _choose_v4_layer(choose: Callable[..., Any], config: Any) -> Any:
