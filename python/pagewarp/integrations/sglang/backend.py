@@ -3,8 +3,10 @@
 from functools import partial
 from typing import Any
 
+import torch
 from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
+from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.runtime_context import get_spec
@@ -16,6 +18,9 @@ from pagewarp.integrations.sglang.layer import append, attend, paged
 from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, Step, tree_words
 
 _WINDOW = IdSpaceKind.SLIDING_WINDOW
+# Without lengths on the host, a table is gathered at full width. For rows of more pages than this,
+# a large batch would move hundreds of megabytes a step.
+_MAX_UNCUT_PAGES = 2**15
 
 
 class PagewarpBackend(AttentionBackend):
@@ -39,6 +44,27 @@ class PagewarpBackend(AttentionBackend):
         self._draft = draft
         self._branches = get_spec().speculative_eagle_topk or 1
         self._verifies_trees = support.has_trees(runner)
+        self._runner = runner
+        # Only with a draft model must the host wait for lengths. It has them anyway without one.
+        has_draft_model = not (runner.spec_algorithm.is_none() or runner.spec_algorithm.is_ngram())
+        self._speculates_in_place = has_draft_model and self._requests.is_page_table
+        self.needs_cpu_seq_lens = (
+            not self._requests.is_page_table and self._requests.pages_in_row > _MAX_UNCUT_PAGES
+        )
+        self._verify_mask = None
+        if has_draft_model:
+            # No batch fits, so each gets a mask of its own, whatever its number of drafts.
+            nothing = self._requests.req_to_token.new_empty(0, dtype=torch.bool)
+            self._verify_mask = VerifyMask(nothing, TreeMaskMode.QLEN_ONLY, 0, self._verifies_trees)
+
+    @property
+    def verify_mask(self) -> VerifyMask | None:
+        """Asks for no columns for the context, which also admits SGLang's kernel for chains."""
+        return self._verify_mask
+
+    def shared_read_ends(self, fm: Any) -> SharedReadEnds:
+        """When a scheduler that runs ahead may write `req_to_token` again."""
+        return SharedReadEnds.POST_REPLAY if self._is_in_place(fm) else super().shared_read_ends(fm)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._decode_buffers = GraphBuffers(self._requests, max_bs, max_num_tokens)
@@ -83,26 +109,40 @@ class PagewarpBackend(AttentionBackend):
         longest = self._requests.req_to_token.shape[1]
         if batch.seq_lens_cpu is not None and size:
             longest = int(batch.seq_lens_cpu[:size].max())
+        in_place = self._is_in_place(mode)
+        describe = partial(self._requests.step, rows, in_place=in_place)
 
         if mode.is_target_verify():
             drafts = batch.spec_info.draft_token_num
-            step = self._requests.step(rows, lengths + drafts, longest + drafts, drafts)
+            step = describe(lengths + drafts, longest + drafts, drafts)
             if self._verifies_trees:
                 step.tree_mask = self._tree(batch.spec_info, step)
             return step
         if mode.is_draft_extend_v2():  # A graph's replay comes without extend_seq_lens.
-            return self._requests.step(rows, lengths, longest, batch.spec_info.num_tokens_per_req)
+            return describe(lengths, longest, batch.spec_info.num_tokens_per_req)
         if not mode.is_decode_or_idle():
-            return self._requests.step(rows, lengths, longest, batch.extend_seq_lens[:size])
+            return describe(lengths, longest, batch.extend_seq_lens[:size])
         if self._draft is not None:
             index, steps = self._draft
-            return self._requests.draft_step(rows, lengths, longest, self._branches, steps, index)
-        return self._requests.step(rows, lengths, longest, 1)
+            return self._requests.draft_step(
+                rows, lengths, longest, self._branches, steps, index, in_place=in_place
+            )
+        return describe(lengths, longest, 1)
 
-    @staticmethod
-    def _tree(spec_info: Any, step: Step) -> Tensor:
-        drafts = step.longest_query
-        full = default_tree_mask_mode() == TreeMaskMode.FULL_MASK
+    def _is_in_place(self, mode: Any) -> bool:
+        """Other steps cut a copy to the host's lengths.
+
+        That is one launch, while a table with rows to pick costs the host time in every layer, and
+        holds the scheduler back until the last one.
+        """
+        return self._speculates_in_place and (
+            mode.is_target_verify() or mode.is_draft_extend_v2() or self._draft is not None
+        )
+
+    def _tree(self, spec_info: Any, step: Step) -> Tensor:
+        # SGLang asks the outermost back end for the layout, and a wrapper may not pass ours on.
+        drafts, asked = step.longest_query, self._runner.attn_backend.verify_mask
+        full = (default_tree_mask_mode() if asked is None else asked.mode) == TreeMaskMode.FULL_MASK
         return tree_words(spec_info.custom_mask, step.lengths - drafts, drafts, covers_context=full)
 
     def forward_extend(

@@ -8,12 +8,12 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from pagewarp.integrations.sglang import NAME
 from pagewarp.integrations.sglang.backend import PagewarpBackend
+from pagewarp.integrations.sglang.steps import later_draft_step
 
 
 class PagewarpDraftBackend:
-    """One back end for each decoding step of a draft."""
+    """One back end for each decoding step of a draft. Only the first describes the batch."""
 
-    needs_cpu_seq_lens = True
     requires_eager_metadata = True
     forward_metadata = None
 
@@ -22,21 +22,26 @@ class PagewarpDraftBackend:
         # The last step's tokens are verified without going through the draft model.
         self.attn_backends = [PagewarpBackend(runner, (index, steps)) for index in range(steps - 1)]
         self.attn_backend_list = self.attn_backends
+        self._first, *self._later = self.attn_backends
+        self.needs_cpu_seq_lens = self._first.needs_cpu_seq_lens
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        for backend in self.attn_backends:
-            backend.init_cuda_graph_state(max_bs, max_num_tokens)
+        self._first.init_cuda_graph_state(max_bs, max_num_tokens)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        for backend in self.attn_backends:
-            backend.init_forward_metadata(forward_batch)
+        self._first.init_forward_metadata(forward_batch)
+        self._follow(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        for backend in self.attn_backends:
-            backend.init_forward_metadata_out_graph(forward_batch, in_capture)
+        self._first.init_forward_metadata_out_graph(forward_batch, in_capture)
 
     def init_forward_metadata_in_graph(self, forward_batch: Any) -> None:
-        for backend in self.attn_backends:
+        self._first.init_forward_metadata_in_graph(forward_batch)
+        self._follow(forward_batch)
+
+    def _follow(self, forward_batch: Any) -> None:
+        for index, backend in enumerate(self._later, 1):
+            backend.forward_metadata = later_draft_step(self._first.forward_metadata, index)
             backend.init_forward_metadata_in_graph(forward_batch)
 
 

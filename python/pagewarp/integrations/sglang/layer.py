@@ -76,6 +76,7 @@ def attend(
         cu_seqlens_k=step.offsets if table is None else None,
         seqused_k=None if table is None else step.lengths,
         page_table=table,
+        cache_batch_idx=None if table is None else step.rows,
         max_seqlen_q=step.longest_query,
         k_descale=k_descale,
         v_descale=v_descale,

@@ -4,7 +4,7 @@ No function reads a device tensor on the host.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Step:
     tree_mask: Tensor | None = None
     tree_keys: int = 0
     causal: bool = True
+    rows: Tensor | None = None  # Each request's row, if `table` is SGLang's own and not a copy.
 
 
 @dataclass
@@ -33,29 +34,60 @@ class Requests:
     page_size: int
     to_window_slots: Callable[[Tensor], Tensor] | None = None
 
-    def step(self, rows: Tensor, lengths: Tensor, longest: int, queries: Tensor | int) -> Step:
-        """`lengths` count the step's own keys, and `longest` bounds them."""
+    @property
+    def is_page_table(self) -> bool:
+        """Whether every layer can read `req_to_token` as it is."""
+        return self.page_size == 1 and self.to_window_slots is None
+
+    @property
+    def pages_in_row(self) -> int:
+        return -(-self.req_to_token.shape[1] // self.page_size)
+
+    def step(
+        self,
+        rows: Tensor,
+        lengths: Tensor,
+        longest: int,
+        queries: Tensor | int,
+        *,
+        in_place: bool = False,
+    ) -> Step:
+        """`lengths` count the step's own keys, and `longest` bounds them.
+
+        A step `in_place` gathers no table, so `req_to_token` must stand until its last layer ends.
+        """
         if isinstance(queries, int):
             offsets = torch.arange(
                 0, (len(rows) + 1) * queries, queries, dtype=torch.int32, device=rows.device
             )
         else:
             offsets = pad(queries.cumsum(0, dtype=torch.int32), (1, 0))
+        longest_query = queries if isinstance(queries, int) else 0
+        if in_place:
+            table = self.req_to_token
+            return Step(offsets, lengths.int(), table, None, longest_query, rows=rows.int())
         firsts = self.req_to_token[:, : max(longest, 1) : self.page_size][rows]
         window_table = None
         if self.to_window_slots is not None:
             window_table = self._pages(self.to_window_slots(firsts))
-        longest_query = queries if isinstance(queries, int) else 0
         return Step(offsets, lengths.int(), self._pages(firsts), window_table, longest_query)
 
     def draft_step(
-        self, rows: Tensor, lengths: Tensor, longest: int, branches: int, steps: int, index: int
+        self,
+        rows: Tensor,
+        lengths: Tensor,
+        longest: int,
+        branches: int,
+        steps: int,
+        index: int,
+        *,
+        in_place: bool = False,
     ) -> Step:
         """Step `index` of a draft. After `lengths` keys, each branch has `steps` slots in a row."""
         if branches == 1:
-            return self.step(rows, lengths + (index + 1), longest + index + 1, 1)
+            return self.step(rows, lengths + (index + 1), longest + steps, 1, in_place=in_place)
         keys = branches * steps
-        step = self.step(rows, lengths + keys, longest + keys, branches)
+        step = self.step(rows, lengths + keys, longest + keys, branches, in_place=in_place)
         starts = torch.arange(0, keys, steps, device=rows.device)
         step.tree_mask = ((2 << index) - 1 << starts).repeat(len(rows))
         step.tree_keys, step.causal = keys, False
@@ -63,6 +95,13 @@ class Requests:
 
     def _pages(self, slots: Tensor) -> Tensor:
         return (slots if self.page_size == 1 else slots // self.page_size).int()
+
+
+def later_draft_step(first: Step, index: int) -> Step:
+    """Step `index` of a draft from its step 0, whose tables already hold the keys of all steps."""
+    if first.tree_mask is None:
+        return replace(first, lengths=first.lengths + index)
+    return replace(first, tree_mask=first.tree_mask * ((2 << index) - 1))  # One bit becomes a run.
 
 
 def tree_words(mask: Tensor, lengths: Tensor, drafts: int, *, covers_context: bool) -> Tensor:
@@ -85,28 +124,30 @@ class GraphBuffers:
 
     def __init__(self, requests: Requests, batch: int, tokens: int) -> None:
         zeros = requests.req_to_token.new_zeros
-        pages = -(-requests.req_to_token.shape[1] // requests.page_size)
         tables = 1 if requests.to_window_slots is None else 2
         self._offsets = zeros(batch + 1, dtype=torch.int32)
         self._lengths = zeros(batch, dtype=torch.int32)
-        self._tables = zeros(tables, batch, pages, dtype=torch.int32)
+        self._rows = zeros(batch, dtype=torch.int32)
+        self._tables = zeros(tables, batch, requests.pages_in_row, dtype=torch.int32)
         self._words = zeros(tokens, dtype=torch.int64)
 
     def hold(self, step: Step) -> Step:
         """Copies `step` in. Its tables come back at full width, with stale entries at the end."""
-        batch, pages = step.table.shape
-        tables = self._tables[:, :batch]
-        tables[0, :, :pages] = step.table
-        if step.window_table is not None:
-            tables[1, :, :pages] = step.window_table
-        words = step.tree_mask
-        return Step(
-            self._offsets[: batch + 1].copy_(step.offsets),
-            self._lengths[:batch].copy_(step.lengths),
-            tables[0],
-            None if step.window_table is None else tables[1],
-            step.longest_query,
-            None if words is None else self._words[: len(words)].copy_(words),
-            step.tree_keys,
-            step.causal,
+        batch = len(step.lengths)
+        held = replace(
+            step,
+            offsets=self._offsets[: batch + 1].copy_(step.offsets),
+            lengths=self._lengths[:batch].copy_(step.lengths),
         )
+        if step.tree_mask is not None:
+            held.tree_mask = self._words[: len(step.tree_mask)].copy_(step.tree_mask)
+        if step.rows is not None:
+            held.rows = self._rows[:batch].copy_(step.rows)
+            return held
+        pages = step.table.shape[1]
+        held.table = self._tables[0, :batch]
+        held.table[:, :pages] = step.table
+        if step.window_table is not None:
+            held.window_table = self._tables[1, :batch]
+            held.window_table[:, :pages] = step.window_table
+        return held
