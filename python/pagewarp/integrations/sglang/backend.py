@@ -21,6 +21,7 @@ _WINDOW = IdSpaceKind.SLIDING_WINDOW
 # Without lengths on the host, a table is gathered at full width. For rows of more pages than this,
 # a large batch would move hundreds of megabytes a step.
 _MAX_UNCUT_PAGES = 2**15
+_MIN_FAST_PAGE = 16  # Prefill is slower over smaller pages than over packed keys.
 
 
 class PagewarpBackend(AttentionBackend):
@@ -31,6 +32,7 @@ class PagewarpBackend(AttentionBackend):
 
     def __init__(self, runner: Any, draft: tuple[int, int] | None = None) -> None:
         support.check(runner)
+        latent.keep_joined_if_needed(runner)
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
         self.runner_ids = runner.runner_ids
@@ -76,7 +78,12 @@ class PagewarpBackend(AttentionBackend):
         return 1
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        self.forward_metadata = self._describe(forward_batch)
+        self.forward_metadata = step = self._describe(forward_batch)
+        if forward_batch.forward_mode.is_extend_without_speculative():
+            # Not for a graph, which would keep what held at its capture.
+            queries, lengths = forward_batch.extend_seq_lens_cpu, forward_batch.seq_lens_cpu
+            step.longest_query = max(queries or (0,))
+            step.is_whole = lengths is not None and lengths.tolist() == queries
         self.init_forward_metadata_in_graph(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
@@ -154,12 +161,19 @@ class PagewarpBackend(AttentionBackend):
         forward_batch: Any,
         save_kv_cache: bool = True,
         sinks: Tensor | None = None,
+        q_rope: Tensor | None = None,
+        k_rope: Tensor | None = None,
         **others: object,
     ) -> Tensor:
         for name, value in others.items():
             if value is not None and value is not False:
                 raise ValueError(f"pagewarp does not support the layer's argument {name}")
+        if not self._is_latent and (q_rope is not None or k_rope is not None):
+            raise ValueError("pagewarp does not support q_rope and k_rope without a latent cache")
         step, page_size = self.forward_metadata, self._requests.page_size
+        out = forward_batch._attn_output  # If there is one, SGLang copies any other result into it.
+        if out is not None and out.dtype != q.dtype:
+            out = None
         pool = self.kv_layers.read(layer.layer_id)
         k_cache = paged(pool.key(), page_size)
         if not self._is_latent:
@@ -175,16 +189,31 @@ class PagewarpBackend(AttentionBackend):
         else:  # Whole prompts, expanded into heads. The model has stored their latent rows.
             assert k is not None
             assert v is not None
-            return attend(layer, q, k, v, step, None, sinks=sinks)
+            return attend(layer, q, k, v, step, None, sinks=sinks, out=out)
 
         table, slots = step.table, forward_batch.out_cache_loc
         if step.window_table is not None and self.kv_layers.plays(layer.layer_id, _WINDOW):
             table, slots = step.window_table, self._window_slots[: len(slots)]
-        if save_kv_cache and k is not None and v is not None:
-            append(layer, k, v, k_cache, v_cache, slots, is_latent=self._is_latent)
         causal, is_latent = layer.attn_type == AttentionType.DECODER, self._is_latent
+        if save_kv_cache and k is not None and v is not None:
+            append(layer, k, v, k_cache, v_cache, slots, is_latent=is_latent, k_rope=k_rope)
+            # Only here is `k` sure to be what the cache holds: a kernel that rotates and stores
+            # keys may leave it unrotated.
+            is_copy = not is_latent and k.dtype == k_cache.dtype
+            if step.is_whole and is_copy and page_size < _MIN_FAST_PAGE:
+                return attend(layer, q, k, v, step, None, causal=causal, sinks=sinks, out=out)
         return attend(
-            layer, q, k_cache, v_cache, step, table, causal=causal, sinks=sinks, is_latent=is_latent
+            layer,
+            q,
+            k_cache,
+            v_cache,
+            step,
+            table,
+            causal=causal,
+            sinks=sinks,
+            is_latent=is_latent,
+            q_rope=q_rope,
+            out=out,
         )
 
     forward_decode = forward_extend

@@ -1,5 +1,6 @@
-"""Whether a model with latent attention (MLA) expands its keys into heads, or reads its cache."""
+"""The form in which a model with latent attention (MLA) hands over its queries and keys."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,13 +10,26 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttentionBackendRegistry,
     AttnForwardMethod,
 )
+from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
 from pagewarp.integrations.sglang import NAME
 
 
+@cache
 def register() -> None:
-    """Tells SGLang's MLA models which of their two forms to run."""
+    """Tells SGLang's MLA models when to expand their keys, and to pass rotary columns apart."""
     AttentionBackendRegistry.register(NAME, _method)
+    FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(NAME)
+
+
+def keep_joined_if_needed(runner: Any) -> None:
+    """Has all models of the process concatenate the two parts, if this one's cannot come apart."""
+    if not runner.use_mla_backend or NAME not in FORWARD_ABSORB_CORE_ATTENTION_BACKENDS:
+        return
+    # SGLang applies Mistral Large 3's scale for each position only to a concatenated query.
+    is_scaled = any(getattr(x, "llama_4_scaling_config", None) for x in runner.model.modules())
+    if is_scaled or not 0 < runner.model_config.qk_rope_head_dim <= 64:
+        FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.remove(NAME)
 
 
 def may_expand(batch: Any) -> bool:

@@ -26,6 +26,8 @@ def paged(buffer: Tensor, page_size: int) -> Tensor:
     """A pool's buffer is [slots, kv_heads, width], or [pages, kv_heads, page_size, width]."""
     if buffer.dim() == 4:
         return buffer.transpose(1, 2)
+    if page_size == 1:
+        return buffer.unsqueeze(1)
     pages = len(buffer) // page_size
     return buffer[: pages * page_size].view(pages, page_size, *buffer.shape[1:])
 
@@ -39,10 +41,13 @@ def append(
     slots: Tensor,
     *,
     is_latent: bool = False,
+    k_rope: Tensor | None = None,
 ) -> None:
-    """Writes a step's keys and values to their slots."""
+    """Writes a step's keys and values to their slots. A latent key is `v` and then `k_rope`."""
     k_descale, v_descale = _descales(layer, k_cache, is_latent)
-    if is_latent and k_descale is not None:  # With scales, the two caches must not overlap.
+    if k_rope is not None:
+        k, k_cache = k_rope, k_cache[..., v.shape[-1] :]
+    elif is_latent and k_descale is not None:  # With scales, the two caches must not overlap.
         k, k_cache = k[..., v.shape[-1] :], k_cache[..., v.shape[-1] :]
     pagewarp.append_kv(
         k, v, k_cache, v_cache, slot_mapping=slots, k_descale=k_descale, v_descale=v_descale
@@ -60,13 +65,25 @@ def attend(
     causal: bool = True,
     sinks: Tensor | None = None,
     is_latent: bool = False,
+    q_rope: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Attends over a cache by `table`, or without one over the step's own packed keys."""
+    """Attends over a cache by `table`, or without one over the step's own packed keys.
+
+    With `q_rope`, a latent query is `q` and then `q_rope`.
+    """
     k_descale, v_descale = _descales(layer, k, is_latent)
-    out: Tensor = pagewarp.attention(
-        q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
+    heads, width = layer.tp_q_head_num, layer.v_head_dim
+    if q_rope is None:
+        q, qv = q.reshape(-1, heads, layer.qk_head_dim), None
+    else:
+        q, qv, k = q_rope, q.reshape(-1, heads, width), k[..., width:]
+    result: Tensor = pagewarp.attention(
+        q,
         k,
         v,
+        qv=qv,
+        out=None if out is None else out.view(-1, heads, width),
         causal=causal and step.causal,
         window=(layer.sliding_window_size, layer.sliding_window_size),
         scale=layer.scaling,
@@ -83,7 +100,7 @@ def attend(
         tree_mask=step.tree_mask,
         tree_keys=step.tree_keys,
     )
-    return out.flatten(1)
+    return result.flatten(1)
 
 
 def _descales(layer: Layer, k: Tensor, is_latent: bool) -> tuple[Tensor | None, Tensor | None]:

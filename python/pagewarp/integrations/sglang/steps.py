@@ -24,6 +24,7 @@ class Step:
     tree_keys: int = 0
     causal: bool = True
     rows: Tensor | None = None  # Each request's row, if `table` is SGLang's own and not a copy.
+    is_whole: bool = False  # The host knows that no request has keys from before this step.
 
 
 @dataclass
