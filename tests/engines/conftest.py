@@ -10,7 +10,9 @@ import tomllib
 ROOT = Path(__file__).parents[2]
 
 sys.path.append(str(ROOT / "tests/python"))
-pytest.register_assert_rewrite("log_rows", "sglang_checks", "support.reference", "tiny_models")
+pytest.register_assert_rewrite(
+    "log_rows", "sglang_checks", "sglang_overheads", "support.reference", "tiny_models"
+)
 
 # The engines read these when they are imported.
 os.environ.update(

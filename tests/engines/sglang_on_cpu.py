@@ -17,12 +17,13 @@ from unittest.mock import Mock, patch
 
 import torch
 from sglang.kernels.ops.speculative import cache_locs, spec_tree
+from sglang.srt.arg_groups import speculative_hook
 from sglang.srt.layers import quantization
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_schedule, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 
@@ -40,6 +41,7 @@ FLAGS = """
     --chunked-prefill-size 48 --disable-overlap-schedule --grammar-backend none
     --cuda-graph-backend-decode disabled
 """
+OVERLAP = " --overlap "  # SGLang's default, for which it has no flag.
 
 
 class Changed:
@@ -84,6 +86,9 @@ def resolve(folder, flags):
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     words = ["--model-path", str(folder), *FLAGS.split(), *flags.split()]
+    if OVERLAP in flags:
+        words = [word for word in words if word not in ("--overlap", "--disable-overlap-schedule")]
+        speculative_hook._disable_overlap_schedule_for_cpu = Mock()
     arguments = ServerArgs.from_cli_args(parser.parse_args(words))
     arguments.resolve_once()
     arguments.check_server_args()
@@ -135,12 +140,17 @@ def generate(scheduler, prompts, tokens, logprobs=True, since=-1):
         scheduler.handle_generate_request(request)
     requests, modes = list(scheduler.waiting_queue), set()
     assert len(requests) == len(prompts)
-    while not all(request.finished() for request in requests):
+    pending, lag = [], int(get_schedule().launches_before_result)
+    while pending or not all(request.finished() for request in requests):
         plan = scheduler.get_next_batch_to_run(
             running_batch=scheduler.running_batch, last_batch=scheduler.last_batch
         )
         scheduler.running_batch, batch = plan.running_batch, plan.batch_to_run
-        scheduler.process_batch_result(batch, scheduler.run_batch(batch))
+        if batch:
+            result = scheduler.run_batch(batch)
+            pending.append((batch.copy() if lag else batch, result))
+            modes.add(batch.forward_mode.name)
+        if len(pending) > lag or not batch:
+            scheduler.process_batch_result(*pending.pop(0))
         scheduler.last_batch = batch
-        modes.add(batch.forward_mode.name)
     return requests, modes

@@ -29,15 +29,16 @@ def check_first_layer(scheduler, scale, modes):
             keys.append(rounded(k[:, 0], scale))
         store(layer, slots, k, v)
 
-    def by_pagewarp(_, arguments, out):
+    def by_pagewarp(_, arguments, options, out):
         seen.append("pagewarp")
-        keys.append(rounded(arguments[1][:, 0], scale))
-        q, k = arguments[0].double(), torch.cat(keys)
+        keys.append(rounded(torch.cat([arguments[1], options["k_rope"]], -1)[:, 0], scale))
+        q, k = torch.cat([arguments[0], options["q_rope"]], -1).double(), torch.cat(keys)
         is_seen = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
         logits = (q @ k.T * layer.scaling).where(is_seen[:, None], -torch.inf)
         check_rows(out, logits.softmax(-1) @ k[:, :512])
 
-    with patch.object(pool, "set_kv_buffer", by_sglang), layer.register_forward_hook(by_pagewarp):
+    hook = layer.register_forward_hook(by_pagewarp, with_kwargs=True)
+    with patch.object(pool, "set_kv_buffer", by_sglang), hook:
         generate(scheduler, tiny_models.prompts(70), 2)
     assert seen == modes
 

@@ -8,7 +8,7 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
 import tiny_models
-from sglang_on_cpu import forked, generate, start
+from sglang_on_cpu import Changed, forked, generate, start
 from support.traffic import STEPS, Traffic
 
 
@@ -30,6 +30,7 @@ def run(runner, layer, batch, **arguments):
         seq_lens_sum=sum(batch.lengths),
         out_cache_loc=batch.slots,
         extend_seq_lens=None if decodes else torch.tensor(batch.queries, dtype=torch.int32),
+        extend_seq_lens_cpu=None if decodes else list(batch.queries),
     )
     runner.attn_backend.init_forward_metadata(forward_batch)
     with forward_context(ForwardContext(attn_backend=runner.attn_backend)):
@@ -67,9 +68,33 @@ def refuse(folder):
     layer = runner.model.model.layers[0].self_attn.attn
     with pytest.raises(ValueError, match="argument score_mod"):
         run(runner, layer, Traffic("cpu", 16).advance(STEPS[0]), score_mod=abs)
+    with pytest.raises(ValueError, match="q_rope and k_rope without a latent cache"):
+        run(runner, layer, Traffic("cpu", 16).advance(STEPS[0]), q_rope=torch.ones(1))
     layer.is_cross_attention, layer.v_head_dim = True, 60
     with pytest.raises(ValueError, match="is_cross_attention=True; heads of width 64/60"):
         PagewarpBackend(runner)
+
+
+def read_the_right_keys(folder):
+    from pagewarp.integrations.sglang.backend import PagewarpBackend
+
+    runner, traffic = new_runner(folder, "--page-size 4"), Traffic("cpu", 4)
+    runner.req_to_token_pool.req_to_token[1:5, :256] = traffic.slots
+    layer, batch = RadixAttention(8, 64, 0.2, 2, 1), traffic.advance(STEPS[0])
+    traffic.check(batch, run(runner, layer, batch), causal=True, scale=0.2)
+    batch.k.neg_()  # As a kernel may leave them that has rotated them on their way to the cache.
+    out = run(runner, layer, batch, save_kv_cache=False)
+    batch.k.neg_()
+    traffic.check(batch, out, causal=True, scale=0.2)
+
+    assert not runner.attn_backend.needs_cpu_seq_lens
+    runner.req_to_token_pool.req_to_token = torch.zeros(1, 2**20, dtype=torch.int32)
+    assert PagewarpBackend(runner).needs_cpu_seq_lens
+    assert not PagewarpBackend(Changed(runner, page_size=1)).needs_cpu_seq_lens
+
+
+def test_stored_keys_come_from_the_cache_and_long_rows_are_cut(tmp_path):
+    forked(read_the_right_keys, tmp_path)
 
 
 def expand_after_a_prefix(folder):

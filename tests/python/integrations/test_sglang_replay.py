@@ -1,12 +1,13 @@
 """SGLang 1.0's layouts and call shapes, through the part of its back end that needs no SGLang."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from pagewarp.integrations.sglang.layer import append, attend, paged
-from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, tree_words
+from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, later_draft_step, tree_words
 from support.reference import Expected, expect
 from support.traffic import STEPS, Traffic, padded, replayable
 
@@ -89,6 +90,21 @@ def test_latent_attention(device, page):
         traffic.check(batch, server.serve(batch), causal=True, scale=0.1)
 
 
+@pytest.mark.parametrize("page", [1, 64])
+def test_latent_attention_in_parts_and_into_a_given_output(device, page):
+    traffic = Traffic(device, page, heads=(16, 1), widths=(576, 512), latent=True)
+    server = Server(traffic)
+    caches = server.caches[0], server.caches[0][..., :512]
+    for batch in map(traffic.advance, STEPS):
+        step, out = server.describe(batch), batch.q.new_empty(len(batch.q), 16 * 512)
+        q, q_rope = batch.q.split(512, -1)
+        q = q.transpose(0, 1).contiguous().transpose(0, 1)  # As a product for each head leaves it.
+        k, k_rope = (x.contiguous() for x in batch.k.split(512, -1))
+        append(server.layer, k, k, *caches, batch.slots, is_latent=True, k_rope=k_rope)
+        attend(server.layer, q, *caches, step, step.table, is_latent=True, q_rope=q_rope, out=out)
+        traffic.check(batch, out, causal=True, scale=0.1)
+
+
 def test_latent_prompts_expanded_into_heads(device):
     traffic = Traffic(device, 1, heads=(4, 4), widths=(192, 128))
     server, batch = Server(traffic), traffic.advance(STEPS[0])
@@ -125,9 +141,9 @@ def test_an_idle_rank_has_no_mask(device):
     assert tree_words(lengths[:0].bool(), lengths, 3, covers_context=True).tolist() == [-1] * 6
 
 
-@pytest.mark.parametrize("page", [1, 16])
+@pytest.mark.parametrize(("page", "in_place"), [(1, False), (1, True), (16, False)])
 @pytest.mark.parametrize("drafts", [1, 6], ids=["decode", "verify"])
-def test_one_graph_serves_padded_batches(device, page, drafts):
+def test_one_graph_serves_padded_batches(device, page, in_place, drafts):
     traffic = Traffic(device, page)
     server = Server(traffic)
     first = traffic.advance((150, 1, 17, 60))
@@ -137,7 +153,7 @@ def test_one_graph_serves_padded_batches(device, page, drafts):
     slots.zero_()
 
     def describe(rows, lengths, longest, mask):
-        step = server.requests.step(rows, lengths, longest, drafts)
+        step = server.requests.step(rows, lengths, longest, drafts, in_place=in_place)
         if drafts > 1:
             step.tree_mask = tree_words(mask, lengths - drafts, drafts, covers_context=True)
         return buffers.hold(step)
@@ -174,8 +190,14 @@ def test_each_branch_of_a_draft_sees_its_own_keys(device, branches, steps):
     server.serve(drafts)
     q, k, v = (x.unflatten(0, (4, branches, steps)) for x in (drafts.q, drafts.k, drafts.v))
     before = [x.split(context.queries) for x in (context.k, context.v)]
-    for index in 0, steps - 1:
-        step = server.requests.draft_step(*server.indices(context), 150, branches, steps, index)
+    describe = partial(server.requests.draft_step, *server.indices(context), 150, branches, steps)
+    last = steps - 1
+    for index, step in (
+        (0, describe(0)),
+        (last, describe(last)),
+        (last, later_draft_step(describe(0), last)),
+        (last, later_draft_step(describe(0, in_place=True), last)),
+    ):
         out = attend(server.layer, q[:, :, index], *server.caches, step, step.table)
         expected = [
             expect(
