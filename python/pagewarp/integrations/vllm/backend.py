@@ -15,9 +15,19 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from pagewarp.integrations.vllm.context_parallel import (
+    DividedSteps,
+    GroupExchange,
+    in_exchange,
+    in_plain_layer,
+    is_divided,
+    refuse_divided,
+)
+from pagewarp.integrations.vllm.divided import DividedLayer, Exchange
 from pagewarp.integrations.vllm.layer import Layer, Scales, Step
 
 FP8_CACHES = "fp8", "fp8_e4m3"
+_ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 
 
 class PagewarpBuilder(AttentionMetadataBuilder):
@@ -27,8 +37,22 @@ class PagewarpBuilder(AttentionMetadataBuilder):
     supports_update_block_table = True
     supports_draft_decode_metadata_update = True
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:  # Abstract in vLLM.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._divided = self._divide_layers() if is_divided(self.kv_cache_spec) else None
+
+    def _divide_layers(self) -> DividedSteps | None:
+        config = self.vllm_config
+        context = config.compilation_config.static_forward_context
+        layers = [context[name] for name in self.layer_names]
+        if all(layer.attn_type in _ENCODERS for layer in layers):  # They have no cache.
+            return None
+        # vLLM's wrappers rewrite lengths, tables or slots as if they were those of a whole cache.
+        wrapper = {type(layers[0]).__name__: type(self).build is not PagewarpBuilder.build}
+        for layer in layers:
+            refuse_divided(wrapper, in_plain_layer(config, layer), in_exchange(config))
+            layer.impl.divide(GroupExchange(config))
+        return DividedSteps(config, self.device)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -36,7 +60,7 @@ class PagewarpBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         if isinstance(common.causal, Tensor):
             raise ValueError("pagewarp does not support a causal flag for each request")
-        return Step(
+        step = Step(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
             max_seq_len=common.max_seq_len,
@@ -46,16 +70,23 @@ class PagewarpBuilder(AttentionMetadataBuilder):
             slot_mapping=common.slot_mapping,
             causal=common.causal,
         )
+        return step if self._divided is None else self._divided.divide(step, common)
 
     def update_block_table(self, metadata: Step, blk_table: Tensor, slot_mapping: Tensor) -> Step:
         return replace(metadata, block_table=blk_table, slot_mapping=slot_mapping)
 
-    def update_draft_decode_metadata(self, metadata: Step) -> None:
-        """The drafter advances the lengths in place, and a step holds nothing derived from them."""
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """The drafter advances the lengths in place. Only a rank's counts derive from them."""
+        if self._divided is not None:
+            self._divided.recount(metadata)
 
 
 class PagewarpImpl(AttentionImpl):
     """One layer's cache write and attention."""
+
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(
         self,
@@ -78,8 +109,14 @@ class PagewarpImpl(AttentionImpl):
         self.scale = float(scale)
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
-        self._is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self._is_encoder = attn_type in _ENCODERS
         self._layer = Layer(head_size, self.scale, sliding_window, logits_soft_cap or 0.0, sinks)
+        self._has_whole_cache = not self._is_encoder
+
+    def divide(self, exchange: Exchange) -> None:
+        """From now on the cache holds only this rank's share of the tokens."""
+        self._has_whole_cache = False
+        self._divided = DividedLayer(self._layer, exchange)
 
     def do_kv_cache_update(
         self, layer: Scales, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -94,7 +131,7 @@ class PagewarpImpl(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: Any,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -102,10 +139,12 @@ class PagewarpImpl(AttentionImpl):
         refuse(output_scale=output_scale, output_block_scale=output_block_scale)
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             output.zero_()
+        elif self._has_whole_cache:
+            self._layer.attend(layer, query, kv_cache, attn_metadata, output)
         elif self._is_encoder:
             self._layer.encode(query, key, value, attn_metadata, output)
         else:
-            self._layer.attend(layer, query, kv_cache, attn_metadata, output)
+            self._divided.attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
@@ -11,11 +12,19 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadataBuilder,
     QueryLenSupport,
 )
-from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backend import AttentionCGSupport, max_decode_query_len
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import pagewarp
 from pagewarp.integrations.vllm.backend import HopperBackend, refuse
+from pagewarp.integrations.vllm.context_parallel import (
+    in_draft,
+    in_exchange,
+    is_divided,
+    own_share,
+    refuse_divided,
+)
+from pagewarp.integrations.vllm.divided import MASKED_KEYS, attend_latent_share
 from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_latent
 
 
@@ -23,6 +32,13 @@ from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_laten
 class _Decodes(MLACommonDecodeMetadata):
     query_start_loc: Tensor
     max_query_len: int
+
+
+@dataclass
+class _DividedDecodes(_Decodes):
+    """`seq_lens` counts this rank's keys, and `words` is the causal mask over them."""
+
+    words: Tensor | None
 
 
 class PagewarpMLABuilder(MLACommonMetadataBuilder):
@@ -33,22 +49,73 @@ class PagewarpMLABuilder(MLACommonMetadataBuilder):
     # Requests with more queries expand the cache into heads, at under a third of the arithmetic.
     reorder_batch_threshold = 128
 
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: Any,
+        device: torch.device,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if divided := is_divided(kv_cache_spec):
+            for name in layer_names:
+                _check_divided(vllm_config, name)
+            kwargs["supports_dcp_with_varlen"] = True
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device, *args, **kwargs)
+        if divided:
+            config = self.vllm_config
+            self.reorder_batch_threshold = MASKED_KEYS
+            self._share = own_share(config)
+            graphs = config.compilation_config.max_cudagraph_capture_size or 0
+            tokens = max(config.scheduler_config.max_num_batched_tokens, graphs)
+            self._words = torch.full((tokens,), -1, dtype=torch.int64, device=device)
+
     def _build_decode(
         self,
         block_table_tensor: Tensor,
         seq_lens_device: Tensor,
         query_start_loc_cpu: Tensor,
         query_start_loc_device: Tensor,
+        num_decode_tokens: int,
+        dcp_tot_seq_lens_device: Tensor | None,
         **_: object,
     ) -> _Decodes:
         longest = int(query_start_loc_cpu.diff().max())
-        return _Decodes(block_table_tensor, seq_lens_device, None, query_start_loc_device, longest)
+        offsets, lengths = query_start_loc_device, dcp_tot_seq_lens_device
+        if lengths is None:
+            return _Decodes(block_table_tensor, seq_lens_device, None, offsets, longest)
+        words = None
+        # A graph that was captured with drafts reads the words in a step without any too.
+        if longest > 1 or self.vllm_config.speculative_config is not None:
+            words = self._words[:num_decode_tokens]
+            self._share.write_causal_words(offsets, lengths, words)
+        return _DividedDecodes(
+            block_table_tensor, seq_lens_device, lengths, offsets, longest, words
+        )
+
+
+def _check_divided(config: Any, name: str) -> None:
+    layer = config.compilation_config.static_forward_context[name]
+    # vLLM gives a layer that it built for one rank no way to reach the others.
+    refuse_divided({in_draft("latent attention"): layer.impl.dcp_world_size == 1})
+    widths = {"kv_lora_rank": layer.kv_lora_rank}
+    if config.parallel_config.dcp_comm_backend == "a2a":  # It projects first, and then merges.
+        widths["v_head_dim"] = layer.v_head_dim
+    queries = max_decode_query_len(config)
+    refuse_divided(
+        {f"drafts of {queries} queries, which is over {MASKED_KEYS}": queries > MASKED_KEYS},
+        in_exchange(config, **widths),
+    )
 
 
 class PagewarpMLAImpl(MLACommonImpl):
     """One MLA layer's cache write and attention."""
 
     supports_pcp = False
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(self, **options: Any) -> None:
         refuse(**{name: options[name] for name in ("alibi_slopes", "logits_soft_cap")})
@@ -80,10 +147,23 @@ class PagewarpMLAImpl(MLACommonImpl):
         kv_c_and_k_pe_cache: Tensor,
         attn_metadata: Any,
         layer: Scales,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         if isinstance(q, Tensor):
             q = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
-        decodes: _Decodes = attn_metadata.decode
+        decodes = attn_metadata.decode
+        if decodes.dcp_tot_seq_lens is not None:  # vLLM gathers the heads, and merges the parts.
+            out, lse = attend_latent_share(
+                *q,
+                kv_c_and_k_pe_cache,
+                self.scale,
+                offsets=decodes.query_start_loc,
+                counts=decodes.seq_lens,
+                table=decodes.block_table,
+                longest_query=decodes.max_query_len,
+                words=decodes.words,
+                descale=layer._k_scale,
+            )
+            return out, lse.T
         out = attend_latent(
             *q,
             kv_c_and_k_pe_cache,

@@ -48,8 +48,8 @@ class Layer:
     sinks: Tensor | None = None
 
     def append(self, scales: Scales, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
-        k_cache, v_cache = self._split(cache)
-        k_descale, v_descale = _descales(k_cache, 1, scales._k_scale, scales._v_scale)
+        k_cache, v_cache = self.split(cache)
+        k_descale, v_descale = descales_for(k_cache, 1, scales._k_scale, scales._v_scale)
         if len(k) != len(slots):  # A piecewise graph pads the tokens and not their slots.
             k, v = k[: len(slots)], v[: len(slots)]
         pagewarp.append_kv(
@@ -57,8 +57,8 @@ class Layer:
         )
 
     def attend(self, scales: Scales, q: Tensor, cache: Tensor, step: Step, out: Tensor) -> None:
-        k, v = self._split(cache)
-        q_descale, k_descale, v_descale = _descales(
+        k, v = self.split(cache)
+        q_descale, k_descale, v_descale = descales_for(
             k, len(step.seq_lens), scales._q_scale, scales._k_scale, scales._v_scale
         )
         pagewarp.attention(
@@ -100,7 +100,7 @@ class Layer:
         side = -1 if self.window is None else self.window - 1
         return side, side
 
-    def _split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         rows = _typed(cache).transpose(1, 2)
         return rows[..., : self.head_size], rows[..., self.head_size :]
 
@@ -109,7 +109,7 @@ def _typed(cache: Tensor) -> Tensor:
     return cache.view(torch.float8_e4m3fn) if cache.dtype == torch.uint8 else cache
 
 
-def _descales(cache: Tensor, batch: int, *scales: Tensor | None) -> list[Tensor | None]:
+def descales_for(cache: Tensor, batch: int, *scales: Tensor | None) -> list[Tensor | None]:
     if cache.dtype != torch.float8_e4m3fn:
         return [None] * len(scales)
     return [scale if scale is None else scale.expand(batch, cache.shape[2]) for scale in scales]
@@ -120,8 +120,8 @@ def append_latent(
 ) -> None:
     """`latent` is [tokens, rank], `rope` [tokens, 1, width], `cache` [blocks, block_size, both]."""
     tokens = len(slots)
-    k, v = _split_latent(cache, latent.shape[-1])
-    [descale] = _descales(k, 1, descale)
+    k, v = split_latent(cache, latent.shape[-1])
+    [descale] = descales_for(k, 1, descale)
     pagewarp.append_kv(
         rope[:tokens],
         latent[:tokens, None],
@@ -146,8 +146,8 @@ def attend_latent(
     descale: Tensor | None = None,
 ) -> Tensor:
     """MLA of packed queries over a cache whose rows hold the latent and then the rotary part."""
-    k, v = _split_latent(cache, q_latent.shape[-1])
-    [descale] = _descales(k, len(lengths), descale)
+    k, v = split_latent(cache, q_latent.shape[-1])
+    [descale] = descales_for(k, len(lengths), descale)
     out: Tensor = pagewarp.attention(
         q_rope,
         k,
@@ -165,6 +165,6 @@ def attend_latent(
     return out
 
 
-def _split_latent(cache: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def split_latent(cache: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     rows = _typed(cache)[:, :, None]
     return rows[..., rank:], rows[..., :rank]
