@@ -16,7 +16,7 @@ from pagewarp.integrations.vllm.layer import Layer, append_latent
 from support.traffic import CONTEXT, STEPS, Traffic, padded, replayable
 from support.vllm_steps import new_cache, new_scales, new_step
 
-# Ranks and interleave. In the last, no sequence reaches the last rank in its first steps.
+# Ranks and interleave. Each leaves some rank without a key of a short sequence.
 DIVISIONS = [(2, 1), (3, 4), (4, 16)]
 REQUESTS, TOKENS = 6, 192
 # Up to 64 queries a request, as the latent back end reads the cache for.
@@ -38,6 +38,7 @@ class InTurn:
     def merge(self, out, lse):
         self.parts[self.rank] = out, lse
         out, lse = merged(self.parts.values())
+        lse = lse.T.contiguous().T  # vLLM's is token-major.
         return out.chunk(self.ranks, 1)[self.rank], lse.chunk(self.ranks)[self.rank]
 
 
@@ -74,8 +75,9 @@ class Ranks:
             buffer.copy_(tensor)
         self.step.max_query_len = step.max_query_len
 
-    def attend(self, scales, sinks=None, softcap=0.0, **changes):
+    def attend(self, scales, sinks=None, softcap=0.0, queries=None, **changes):
         ranks, parts = len(self.shares), {}
+        queries = self.q if queries is None else queries
         out = self.q.new_full((*self.q.shape[:2], self.v.shape[2]), torch.nan)
         for share in self.shares * 2:
             rank, cache = share.rank, self.caches[share.rank]
@@ -86,7 +88,7 @@ class Ranks:
             own_sinks = None if sinks is None else sinks.chunk(ranks)[rank]
             layer = Layer(self.q.shape[2], 0.2, None, softcap, own_sinks)
             layer.append(scales, self.k, self.v, cache, self.slots[rank])
-            q, own = (x.chunk(ranks, 1)[rank] for x in (self.q, out))
+            q, own = (x.chunk(ranks, 1)[rank] for x in (queries, out))
             divided = DividedLayer(layer, InTurn(rank, ranks, self.q, parts))
             divided.attend(scales, q, self.k, self.v, cache, step, own)
         return out
@@ -147,6 +149,16 @@ def test_an_fp8_cache(device):
         for tokens, descale in zip((ranks.k, ranks.v), descales, strict=True):
             tokens.copy_((tokens.float() / descale).to(torch.float8_e4m3fn).float() * descale)
         traffic.check(batch, ranks.attend(scales), descales, causal=True, scale=0.2)
+
+
+def test_queries_that_a_model_has_quantised(device):
+    traffic, ranks = plain(device, (2, 1), fp8=True)
+    scales = new_scales(device)
+    scales._q_scale.fill_(0.25)
+    ranks.load(traffic.advance(STEPS[0]))
+    codes = (ranks.q / 0.25).to(torch.float8_e4m3fn)
+    ranks.q.copy_(codes.float() * 0.25)
+    assert torch.equal(ranks.attend(scales, queries=codes), ranks.attend(scales))
 
 
 @pytest.mark.parametrize(
