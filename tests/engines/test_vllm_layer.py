@@ -146,10 +146,16 @@ def test_selection_leaves_a_layer_to_vllm_and_says_why(config, log, options, rea
 def test_selection_leaves_a_deployment_to_vllm_and_says_why(config, log, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "get_device_capability", lambda *_: DeviceCapability(10, 0))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    config.parallel_config.prefill_context_parallel_size = 2
     assert get_attn_backend(64, torch.bfloat16, "auto").__module__.startswith("vllm.")
     report()
-    assert re.search("compute capability.*batch invariance.*PCP", log.why())
+    assert re.search("compute capability.*batch invariance", log.why())
+
+
+def test_selection_says_that_it_has_no_prefill_context_parallelism(config, log):
+    config.parallel_config.prefill_context_parallel_size = 2
+    with suppress(ValueError):  # vLLM has none on the CPU.
+        get_attn_backend(64, torch.bfloat16, "auto")
+    assert "PCP" in log.why()
 
 
 def test_a_layers_options_are_left_to_vllm_or_refused_by_name(config, log):
