@@ -2,6 +2,7 @@
 # make test          run the C++ and Python tests; those that need a GPU skip without one
 # make test-engines  test the vLLM and SGLang back ends in those engines (installs 13 GB)
 # make test-wheel    build a wheel without the kernels, install it and run it
+# make test-models   hold every architecture of transformers against eager attention
 # make lint          check format, C++ and types (needs the CUDA toolkit's headers)
 # make memcheck      run a few GPU tests under compute-sanitizer
 # make docs          build the manual and the API reference in build/docs (needs Doxygen)
@@ -17,8 +18,8 @@ VENV := .venv
 ENGINES := vllm sglang
 
 # The dependency groups of pyproject.toml that the goals need, and the modules that show them there.
-checks := $(filter test lint memcheck,$(MAKECMDGOALS))
-groups := torch $(if $(filter test memcheck,$(checks)),test)
+checks := $(filter test test-models lint memcheck,$(MAKECMDGOALS))
+groups := torch $(if $(filter test test-models memcheck,$(checks)),test)
 modules := torch einops \
   $(if $(filter test,$(groups)),pytest xdist hypothesis transformers matplotlib rich)
 probe := import importlib.metadata as m, importlib.util as u, sys; \
@@ -42,7 +43,7 @@ endif
 
 RUN := PYTHONPATH=$(abspath $(SITE)) $(PYTHON)
 
-.PHONY: demo test test-engines $(ENGINES:%=test-%) test-wheel lint memcheck docs package configure
+.PHONY: demo test test-engines $(ENGINES:%=test-%) test-models test-wheel lint memcheck docs package configure
 .NOTPARALLEL:
 
 demo: package
@@ -65,6 +66,12 @@ test-engines: package $(ENGINES:%=build/engines/%/ready)
 
 $(ENGINES:%=test-%): test-%: package build/engines/%/ready
 	$(call test_engine,$*)
+
+# Some default configurations would download a backbone.
+test-models: package
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+	  $(RUN) -m pytest tests/architectures/test_architectures.py -n auto -rx $(PYTEST_FLAGS)
+	$(RUN) -m pytest tests/architectures/test_checkpoints.py $(PYTEST_FLAGS)
 
 test-wheel: package $(VENV)/has-torch $(VENV)/has-wheel
 	$(VENV)/bin/python -m pytest tests/wheel $(PYTEST_FLAGS)

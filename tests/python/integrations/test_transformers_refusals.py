@@ -35,11 +35,9 @@ def test_dropout_is_refused_only_in_training():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "padding between tokens"),
         ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "ready-made attention_mask"),
         ({"output_attentions": True}, "output_attentions"),
         ({"position_bias": torch.zeros(1, 8, 4, 4)}, "position_bias"),
-        ({"is_causal": False}, "bidirectional_mask_function"),
         ({"cu_seq_lens_q": OFFSETS}, "without cu_seq_lens_k"),
         (
             {"cu_seq_lens_q": OFFSETS, "attention_mask": torch.tensor([[0, 1, 1, 1]])},
@@ -118,7 +116,7 @@ def test_a_mask_refuses_to_be_a_tensor(use):
 
 
 def test_a_mask_moves_to_a_layers_device():
-    assert causal_mask().to("meta", non_blocking=True).used.is_meta
+    assert causal_mask().to("meta", non_blocking=True).padding.seqused_k.is_meta
 
 
 @pytest.mark.parametrize("options", [{}, {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}])
@@ -166,10 +164,10 @@ def test_an_overlay_is_refused(options, message):
         )
 
 
-def test_chunks_are_refused():
-    config = llama(attention_chunk_size=2).config
-    with pytest.raises(ValueError, match="chunked_overlay"):
-        masking_utils.create_chunked_causal_mask(config, torch.zeros(1, 4, 64), None, None)
+def test_padding_between_tokens_is_refused_where_a_window_would_count_it():
+    model = models("mistral", "cpu", sliding_window=3)[0]
+    with pytest.raises(ValueError, match="padding between tokens in a text that is longer"):
+        model(IDS, attention_mask=torch.tensor([[1, 0, 1, 1]]))
 
 
 def test_importing_pagewarp_leaves_transformers_alone():

@@ -1,14 +1,18 @@
 """The attention function that transformers' layers call."""
 
+import sys
 from typing import Any
 
 from torch import Tensor
-from transformers import AttentionInterface
+from torch.nn.functional import pad
+from transformers import AttentionInterface, PreTrainedModel
 
 import pagewarp
 from pagewarp.integrations.transformers import _documents
 from pagewarp.integrations.transformers._masks import Mask
 from pagewarp.integrations.transformers._names import NAME, unsupported
+from pagewarp.integrations.transformers._padding import Padding, reordered, restored
+from pagewarp.integrations.transformers._patterns import Pattern
 from pagewarp.integrations.transformers._precision import attention_type
 
 # What some models hand to their attention function, and would be wrong without.
@@ -34,26 +38,78 @@ def _check_options(module: Any, dropout: float, options: dict[str, Any]) -> None
 
 def _check_mask(module: Any, mask: object, sizes: tuple[int, int], options: dict[str, Any]) -> None:
     layer = type(module).__name__
-    if isinstance(mask, Mask):
-        if mask.leftpad is not None and options.get("cu_seq_lens_q") is not None:
-            raise unsupported("cu_seq_lens_q together with an attention_mask")
-        # A layer that adds keys of its own may extend the mask only if that is a tensor.
-        # Continuous batching gathers keys that no mask is told of.
-        if sizes != mask.sizes and "read_index" not in options:
-            raise unsupported(
-                f"{mask.model}, whose {layer} has {sizes[0]} queries and {sizes[1]} keys "
-                f"under a mask made for {mask.sizes[0]} and {mask.sizes[1]}"
-            )
-        return
-    if mask is not None:
+    if not isinstance(mask, Mask):
         raise unsupported(
             f"a ready-made attention_mask, as {layer} got; expected [batch, tokens] of 0 and 1"
         )
-    causal = options.get("is_causal")
-    if not (getattr(module, "is_causal", False) if causal is None else causal):
-        raise unsupported(f"is_causal=False, as in {layer}")
+    if mask.real is not None and options.get("cu_seq_lens_q") is not None:
+        raise unsupported("cu_seq_lens_q together with an attention_mask")
+    if mask.pattern.causal or mask.pattern.is_local or mask.offsets is not None:
+        fits = sizes == mask.sizes
+    else:  # All queries see the same keys.
+        fits = mask.real is None or sizes[1] == mask.sizes[1]
+    # A layer that adds keys of its own may extend the mask only if that is a tensor.
+    # Continuous batching gathers keys that no mask is told of.
+    if not fits and "read_index" not in options:
+        raise unsupported(
+            f"{mask.model}, whose {layer} has {sizes[0]} queries and {sizes[1]} keys "
+            f"under a mask made for {mask.sizes[0]} and {mask.sizes[1]}"
+        )
+
+
+def _is_eager_only(module: Any) -> bool:
+    """Nothing reads `is_causal` in such a model, and BridgeTower's is wrong."""
+    file = type(module).__module__
+    return file.startswith("transformers.models.") and not any(
+        issubclass(each, PreTrainedModel) and (each._supports_sdpa or each._supports_flash_attn)
+        for each in vars(sys.modules[file]).values()
+        if isinstance(each, type)
+    )
+
+
+def _is_causal(module: Any, options: dict[str, Any]) -> bool:
+    if options.get("is_causal") is not None:
+        return bool(options["is_causal"])
+    is_packed = options.get("cu_seq_lens_q") is not None
+    return getattr(module, "is_causal", False) and (is_packed or not _is_eager_only(module))
+
+
+def _pattern_without_mask(module: Any, window: int | None, options: dict[str, Any]) -> Pattern:
+    if not _is_causal(module, options):
+        if window is not None:  # Eager attention would ignore it, and FlashAttention would not.
+            raise unsupported(
+                f"a window without a mask or is_causal, as in {type(module).__name__}"
+            )
+        return Pattern()
     if getattr(module.config, "attention_chunk_size", None):
-        raise unsupported("attention_chunk_size")
+        raise unsupported("attention_chunk_size without a mask")
+    return Pattern(causal=True, reach=None if window is None else window - 1)
+
+
+def _offsets(mask: Mask | None, options: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
+    """Of the queries and the keys, if they are packed."""
+    if (offsets := options.get("cu_seq_lens_q")) is not None:
+        if options.get("cu_seq_lens_k") is None:
+            raise unsupported("cu_seq_lens_q without cu_seq_lens_k")
+        return offsets.int(), options["cu_seq_lens_k"].int()
+    if mask is None:
+        return None
+    if mask.may_be_packed:  # It was made outside the model's `forward`.
+        mask.find_documents(options.get("position_ids"))
+    if mask.offsets is not None and mask.pattern.chunk:
+        raise unsupported(f"packed position_ids with chunked attention, as in {mask.model}")
+    return None if mask.offsets is None else (mask.offsets, mask.offsets)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, **options: Any) -> Tensor:
+    """Copies what the kernels cannot read in place, such as heads of 26 columns."""
+    width, value_width = q.shape[-1], v.shape[-1]
+    if width % 8 or value_width % 8 or q.stride(-1) * k.stride(-1) * v.stride(-1) != 1:
+        q, k, v = (pad(x, (0, -x.shape[-1] % 8)).contiguous() for x in (q, k, v))
+        scale = width**-0.5 if scale is None else scale
+        return _attend(q, k, v, scale, **options)[..., :value_width].contiguous()
+    out: Tensor = pagewarp.attention(q, k, v, scale=scale, **options)
+    return out
 
 
 def attention(
@@ -76,41 +132,40 @@ def attention(
         key, value = options["cache"].update(key, value, module.layer_idx, options)
     mask = attention_mask
     _check_options(module, dropout, options)
-    _check_mask(module, mask, (query.shape[2], key.shape[2]), options)
+    if mask is None:
+        pattern, padding = _pattern_without_mask(module, sliding_window, options), Padding()
+    else:
+        _check_mask(module, mask, (query.shape[2], key.shape[2]), options)
+        pattern, padding = mask.pattern, mask.padding
     dtype = attention_type(module, query, key, value)
     q, k, v = (tensor.to(dtype).transpose(1, 2) for tensor in (query, key, value))
     rows = q.shape[:2]
-    window = sliding_window if mask is None else mask.window
+    common = pattern.arguments() | {
+        "softcap": softcap or 0.0,
+        "sinks": s_aux if s_aux is None or s_aux.dtype == q.dtype else s_aux.float(),
+    }
 
-    layout: dict[str, Any] = {}
-    if (offsets := options.get("cu_seq_lens_q")) is not None:
-        if options.get("cu_seq_lens_k") is None:
-            raise unsupported("cu_seq_lens_q without cu_seq_lens_k")
-        layout = {"cu_seqlens_q": offsets.int(), "cu_seqlens_k": options["cu_seq_lens_k"].int()}
-    elif mask is not None:
-        if mask.may_be_packed:  # It was made outside the model's `forward`.
-            mask.find_documents(options.get("position_ids"))
-        if mask.offsets is None:
-            layout = {"cache_leftpad": mask.leftpad, "seqused_k": mask.used}
-        else:
+    if (offsets := _offsets(mask, options)) is not None:
+        if options.get("cu_seq_lens_q") is None:
             k, v = k[:, : rows[1]], v[:, : rows[1]]  # A static cache has more slots.
-            layout = {"cu_seqlens_q": mask.offsets, "cu_seqlens_k": mask.offsets}
-    elif _documents.forward.positions is not None and 1 < rows[1] == k.shape[1]:
-        _documents.refuse_if_packed(type(module).__name__, *rows)
-    if "cu_seqlens_q" in layout:
         q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
-    out = pagewarp.attention(
-        q,
-        k,
-        v,
-        causal=True,
-        window=(-1, -1) if window is None else (window - 1, 0),
-        scale=scaling,
-        softcap=softcap or 0.0,
-        sinks=s_aux if s_aux is None or s_aux.dtype == q.dtype else s_aux.float(),
-        **layout,
+        out = _attend(q, k, v, scaling, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1], **common)
+        return out.view(*rows, *out.shape[-2:]), None
+
+    has_positions = _documents.forward.positions is not None
+    if mask is None and pattern.causal and has_positions and 1 < rows[1] == k.shape[1]:
+        _documents.refuse_if_packed(type(module).__name__, *rows)
+    out = _attend(
+        reordered(q, padding.query_order),
+        reordered(k, padding.key_order),
+        reordered(v, padding.key_order),
+        scaling,
+        seqused_q=padding.seqused_q,
+        seqused_k=padding.seqused_k,
+        cache_leftpad=padding.cache_leftpad,
+        **common,
     )
-    return out.view(*rows, *out.shape[-2:]), None
+    return restored(out, padding.query_order), None
 
 
 def register() -> None:

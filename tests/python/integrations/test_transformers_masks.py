@@ -1,0 +1,166 @@
+"""Masks other than the plain causal one, and padding between tokens, against eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from support.small_models import (
+    COMMON,
+    PRECISION,
+    VOCABULARY,
+    WINDOW,
+    assert_as_accurate,
+    assert_trains_alike,
+    models,
+    tokens,
+)
+
+LENGTH = 21
+SIDES = [range(LENGTH), range(6, LENGTH), range(12), range(3, 17)]
+GAPS = [range(LENGTH), [0, 1, 4, 5, 6, 11, 20], [2, 3, 9, 10, 11, 12], range(5, LENGTH)]
+either_padding = pytest.mark.parametrize("rows", [SIDES, GAPS], ids=["sides", "gaps"])
+
+BERT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.1,
+    "attention_probs_dropout_prob": 0.0,
+    "hidden_dropout_prob": 0.0,
+}
+BART = {"vocab_size": VOCABULARY, "d_model": 64, "init_std": 0.1, "dropout": 0.0} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 48}.items()
+}
+NO_TOKENS = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
+MODERNBERT = BERT | NO_TOKENS | {"local_attention": 6, "pad_token_id": 0}
+LLAMA4 = COMMON | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32, "moe_layers": []}
+
+
+def build(kind, model_type, device, options):
+    """As `models`, for any of transformers' automatic classes."""
+    config, dtype = transformers.AutoConfig.for_model(model_type, **options), PRECISION[device]
+    torch.manual_seed(0)
+    trio = [
+        kind.from_config(copy.deepcopy(config), attn_implementation=name, dtype=precision)
+        for name, precision in [("pagewarp", dtype), ("eager", dtype), ("eager", torch.float32)]
+    ]
+    for name, _ in list(trio[0].named_parameters()):
+        # A softmax ignores a key's bias, so its gradient is rounding alone.
+        if name.endswith(("key.bias", "k_proj.bias")):
+            for model in trio:
+                model.get_submodule(name.removesuffix(".bias")).bias = None
+    for model in trio[1:]:
+        model.load_state_dict(trio[0].state_dict())
+    return [model.to(device).eval() for model in trio]
+
+
+def mask_of(rows, device, length=LENGTH):
+    return torch.tensor([[int(i in row) for i in range(length)] for row in rows], device=device)
+
+
+def assert_real_tokens_train(trio, device, rows, **options):
+    ids, mask = tokens(device, len(rows), LENGTH), mask_of(rows, device)
+    assert_trains_alike(
+        trio, lambda model: model(ids, attention_mask=mask, **options).logits[mask.bool()]
+    )
+
+
+@either_padding
+@pytest.mark.parametrize("width", [64, 52], ids=["heads of 16", "heads of 13"])
+def test_an_encoder_trains(device, rows, width):
+    trio = build(transformers.AutoModelForMaskedLM, "bert", device, BERT | {"hidden_size": width})
+    assert_real_tokens_train(trio, device, rows)
+
+
+def test_an_encoder_with_a_window_trains(device):
+    trio = build(transformers.AutoModelForMaskedLM, "modernbert", device, MODERNBERT)
+    assert_real_tokens_train(trio, device, SIDES)
+
+
+@either_padding
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_decoder_trains_in_either_direction(device, rows, is_causal):
+    assert_real_tokens_train(models("llama", device), device, rows, is_causal=is_causal)
+
+
+@either_padding
+@pytest.mark.parametrize("answer_length", [5, LENGTH])
+def test_cross_attention_trains(device, rows, answer_length):
+    trio = build(transformers.AutoModelForSeq2SeqLM, "bart", device, BART)
+    ids, answer = tokens(device, len(rows), LENGTH), tokens(device, len(rows), answer_length)
+    mask = mask_of(rows, device)
+    assert_trains_alike(trio, lambda model: model(ids, mask, answer).logits.flatten(0, 1))
+
+
+def test_chunked_attention_trains(device):
+    trio = build(transformers.AutoModelForCausalLM, "llama4_text", device, LLAMA4)
+    assert_real_tokens_train(trio, device, SIDES)
+
+
+def assert_generates_alike(trio, device, rows, length, cache):
+    """The eager models score pagewarp's text in one pass, at the positions that `generate` gave."""
+    ours, *eager = trio
+    mask, new = mask_of(rows, device, length), 14
+    result = ours.generate(
+        tokens(device, len(rows), length),
+        attention_mask=mask,
+        max_new_tokens=new,
+        do_sample=False,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    mask = torch.nn.functional.pad(mask, (0, new - 1), value=1)
+    inputs = result.sequences[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)
+    assert_as_accurate(
+        {"logits": torch.stack(result.logits, 1)},
+        *({"logits": model(*inputs).logits[:, -new:]} for model in eager),
+    )
+
+
+broken_upstream = pytest.mark.xfail(
+    transformers.__version__.startswith("5.17."),
+    raises=TypeError,
+    reason="this release's `generate` cannot make a static cache's chunked mask",
+)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=broken_upstream)])
+@pytest.mark.parametrize("length", [5, 13])
+@torch.no_grad()
+def test_generate_crosses_chunks(device, cache, length):
+    trio = build(transformers.AutoModelForCausalLM, "llama4_text", device, LLAMA4)
+    rows = [range(start, length) for start in (0, 3, length - 1)]
+    assert_generates_alike(trio, device, rows, length, cache)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@torch.no_grad()
+def test_generate_skips_padding_between_tokens(device, family, cache):
+    rows = [range(7), [0, 1, 5, 6], [2, 6]]
+    assert_generates_alike(models(family, device), device, rows, 7, cache)
+
+
+def test_images_attend_both_ways(device):
+    options = BERT | {"image_size": 32, "patch_size": 8, "num_labels": VOCABULARY}
+    trio = build(transformers.AutoModelForImageClassification, "vit", device, options)
+    images = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    assert_trains_alike(trio, lambda model: model(images).logits)
+
+
+def test_a_causal_flag_that_only_eager_attention_ever_got_is_ignored():
+    bridgetower = transformers.models.bridgetower.modeling_bridgetower
+    config = transformers.AutoConfig.for_model("bridgetower_text_model", **BERT)
+    layer = bridgetower.BridgeTowerSelfAttention(config, is_causal=True)
+    q, k, v = torch.randn(3, 1, 4, 5, 16)
+    out, _ = transformers.AttentionInterface()["pagewarp"](layer, q, k, v, None)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
