@@ -22,6 +22,7 @@ from sglang.srt.layers import quantization
 from sglang.srt.layers.rotary_embedding import base as rotary
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.models.llama4 import Llama4Attention
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_schedule, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
@@ -113,7 +114,19 @@ def start(folder, flags=""):
     """What `sglang serve` does to get a scheduler."""
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     arguments = configure(folder, flags)
-    return Scheduler(arguments, PortArgs.init_new(arguments))
+    scheduler = Scheduler(arguments, PortArgs.init_new(arguments))
+    layers = scheduler.tp_worker.model_runner.model.modules()
+    for rope in {layer.rotary_emb for layer in layers if isinstance(layer, Llama4Attention)} - {
+        None
+    }:
+        rope.register_forward_hook(_rotate_in_place)
+    return scheduler
+
+
+def _rotate_in_place(_, arguments, rotated):
+    """As the CUDA kernel does. Llama 4 drops the result."""
+    for tensor, result in zip(arguments[1:], rotated, strict=True):
+        tensor.copy_(result)
 
 
 @torch.no_grad()

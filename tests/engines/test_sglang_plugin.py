@@ -16,7 +16,7 @@ assert list(hook_registry.HookRegistry._hooks) == ["sglang.srt.runtime_context.p
 added = {name for name in set(sys.modules) - before if "sglang" in name}
 assert added <= {
     "pagewarp.integrations.sglang",
-    "pagewarp.integrations.sglang.gpt_oss",
+    "pagewarp.integrations.sglang.admission",
     "pagewarp.integrations.sglang.naming",
     "sglang.srt.arg_groups.resolution_hooks",
     "sglang.srt.layers.attention.attention_registry",

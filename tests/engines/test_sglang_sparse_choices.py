@@ -59,6 +59,13 @@ def test_with_its_attention_off_pagewarp_changes_no_setting(tmp_path, monkeypatc
     assert ours == forked(resolved, tmp_path, "")
 
 
+def test_llama_4_is_admitted_on_a_gpu(tmp_path):
+    tiny_models.save("llama4", tmp_path)
+    assert forked(resolved, tmp_path, "")["attention_backend"] == "pagewarp"
+    with pytest.raises(AssertionError, match="required for Llama4"):
+        forked(resolved, tmp_path, "--attention-backend torch_native")
+
+
 def test_one_phase_alone_is_refused(tmp_path):
     models.save("deepseek", tmp_path)
     with pytest.raises(ValueError, match="sparse attention for prefill or decode alone"):

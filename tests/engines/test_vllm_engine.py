@@ -64,6 +64,10 @@ def test_windowed_and_full_layers_with_a_softcap(serve):
     serve("gemma2")
 
 
+def test_chunked_local_and_full_layers(serve):
+    serve("llama4", language_model_only=True)
+
+
 def test_latent_attention_with_short_and_long_chunks(serve):
     from pagewarp.integrations.vllm.latent import PagewarpMLAPrefill as Prefill
 

@@ -24,6 +24,22 @@ YARN = {  # On a CPU, SGLang has no other rotary embedding for DeepSeek.
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
+LLAMA4 = SIZES | {
+    "num_hidden_layers": 4,  # The fourth has no chunks.
+    "head_dim": 32,
+    "attention_chunk_size": 16,
+    "intermediate_size_mlp": 64,
+    "interleave_moe_layer_step": 8,
+    "use_qk_norm": False,  # SGLang would round to bfloat16 there.
+    "attn_temperature_tuning": False,
+}
+LLAMA4_VISION = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28} | {
+    "hidden_size": 16,
+    "intermediate_size": 64,
+    "vision_output_dim": 16,
+    "projector_input_dim": 16,
+    "projector_output_dim": 16,
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, head_dim=32),
     "gemma2": lambda: transformers.Gemma2Config(
@@ -35,6 +51,7 @@ CONFIGS = {
         attn_logit_softcapping=3.0,
         final_logit_softcapping=None,
     ),
+    "llama4": lambda: transformers.Llama4Config(text_config=LLAMA4, vision_config=LLAMA4_VISION),
     "deepseek": lambda: transformers.DeepseekV3Config(
         **SIZES | {"num_key_value_heads": 4},
         first_k_dense_replace=2,
@@ -54,7 +71,13 @@ def save(name, folder, **changes):
     torch.manual_seed(0)
     config = CONFIGS[name]()
     config.update(changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    has_images = hasattr(config, "vision_config")
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if has_images
+        else transformers.AutoModelForCausalLM
+    )
+    model = kind.from_config(config, attn_implementation="eager")
     model.save_pretrained(folder)
     return model.double().eval()
 

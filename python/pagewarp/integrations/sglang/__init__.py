@@ -18,7 +18,7 @@ def register() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from pagewarp.integrations.sglang.gpt_oss import admit
+    from pagewarp.integrations.sglang.admission import admit
     from pagewarp.integrations.sglang.naming import leave_the_name
 
     choices.add_attention_backend_choices([NAME])

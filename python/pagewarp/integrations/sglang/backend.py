@@ -43,6 +43,7 @@ class PagewarpBackend(AttentionBackend):
             partial(self.runner_ids.ids_in, _WINDOW) if self.kv_layers.routes_to(_WINDOW) else None,
         )
         self._is_latent = runner.use_mla_backend
+        self._chunk = support.chunk_of(runner)
         self._draft = draft
         self._branches = get_spec().speculative_eagle_topk or 1
         self._verifies_trees = support.has_trees(runner)
@@ -194,26 +195,23 @@ class PagewarpBackend(AttentionBackend):
         table, slots = step.table, forward_batch.out_cache_loc
         if step.window_table is not None and self.kv_layers.plays(layer.layer_id, _WINDOW):
             table, slots = step.window_table, self._window_slots[: len(slots)]
-        causal, is_latent = layer.attn_type == AttentionType.DECODER, self._is_latent
+        is_latent = self._is_latent
+        over = partial(
+            attend,
+            layer,
+            q,
+            causal=layer.attn_type == AttentionType.DECODER,
+            chunk=self._chunk if layer.use_irope else 0,
+            sinks=sinks,
+            out=out,
+        )
         if save_kv_cache and k is not None and v is not None:
             append(layer, k, v, k_cache, v_cache, slots, is_latent=is_latent, k_rope=k_rope)
             # Only here is `k` sure to be what the cache holds: a kernel that rotates and stores
             # keys may leave it unrotated.
             is_copy = not is_latent and k.dtype == k_cache.dtype
             if step.is_whole and is_copy and page_size < _MIN_FAST_PAGE:
-                return attend(layer, q, k, v, step, None, causal=causal, sinks=sinks, out=out)
-        return attend(
-            layer,
-            q,
-            k_cache,
-            v_cache,
-            step,
-            table,
-            causal=causal,
-            sinks=sinks,
-            is_latent=is_latent,
-            q_rope=q_rope,
-            out=out,
-        )
+                return over(k, v, step, None)
+        return over(k_cache, v_cache, step, table, is_latent=is_latent, q_rope=q_rope)
 
     forward_decode = forward_extend

@@ -10,6 +10,7 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from pagewarp._core import ops
+from pagewarp.integrations.sglang.admission import LLAMA_4
 
 _ALGORITHMS = "NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"
 # Options of a layer, and the one value of each that is supported.
@@ -45,6 +46,13 @@ def has_trees(runner: Any) -> bool:
     return bool((get_spec().speculative_eagle_topk or 1) > 1 or runner.spec_algorithm.is_ngram())
 
 
+def chunk_of(runner: Any) -> int:
+    """The chunk of the layers that `use_irope`, or 0. Other models set that flag and have none."""
+    config = runner.model_config
+    is_chunked = config.is_local_attention_model or config.hf_config.architectures[0] in LLAMA_4
+    return config.attention_chunk_size or 0 if is_chunked else 0
+
+
 def _of_server(runner: Any) -> Iterator[str]:
     config, cache = runner.model_config, runner.kv_cache_dtype
     is_fp8 = cache == torch.float8_e4m3fn and runner.kv_cache_dtype_str != "mxfp8"
@@ -53,7 +61,6 @@ def _of_server(runner: Any) -> Iterator[str]:
         f"--kv-cache-dtype {runner.kv_cache_dtype_str}": cache != config.dtype and not is_fp8,
         "--enable-unified-memory": runner.runner_ids.is_translating,
         "context parallelism": get_parallel().attn_cp_size > 1 or get_parallel().dcp_enabled,
-        "chunked local attention": config.is_local_attention_model,
         # Only a draft model comes here with it. See naming.py.
         "its name for a separate sparse draft model": is_deepseek_dsa(config.hf_config),
         "prefill-aware sliding windows": getattr(runner, "prefill_aware_swa", False),
@@ -75,6 +82,8 @@ def _of_speculation(runner: Any) -> Iterator[str]:
             yield "a tree of more than 64 drafts"
         if any(layer.sliding_window_size >= 0 for layer in _layers(runner)):
             yield "a tree of drafts with a sliding window"  # It would count places, not depths.
+        if chunk_of(runner):
+            yield "a tree of drafts with chunked local attention"
         if runner.is_draft_worker and spec.speculative_eagle_topk * spec.speculative_num_steps > 64:
             yield "--speculative-eagle-topk times --speculative-num-steps over 64"
         if runner.is_draft_worker and runner.page_size > 1:
