@@ -22,10 +22,7 @@ void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, void
     return;
   }
   require_workspace(workspace, gpu::slots_workspace_bytes(problem));
-  gpu::attend_slots(problem, {.device = args.q.device,
-                              .stream = stream,
-                              .workspace = workspace.data,
-                              .sm_margin = args.sm_margin});
+  gpu::attend_slots(problem, launch_of(args, workspace, stream));
 }
 
 }  // namespace pagewarp

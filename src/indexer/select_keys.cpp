@@ -25,10 +25,7 @@ void select_keys(const SelectKeysArgs& args, Workspace workspace, void* stream) 
   if (!problem.q.has_rows()) return;
 
   require_workspace(workspace, gpu::select_keys_workspace_bytes(problem));
-  const gpu::Launch launch{.device = args.q.device,
-                           .stream = stream,
-                           .workspace = workspace.data,
-                           .sm_margin = args.sm_margin};
+  const gpu::Launch launch = launch_of(args, workspace, stream);
   if (validates(args.q.device, args.validate)) indexer::validate_device_contents(problem, launch);
   gpu::select_keys(problem, launch);
 }

@@ -9,6 +9,7 @@
 #include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/tensor.hpp"
 #include "pagewarp/workspace.hpp"
+#include "runtime/launch.hpp"
 
 namespace pagewarp {
 
@@ -121,6 +122,15 @@ int32_t* index_data(const Argument& tensor, const Argument& model);
 
 void require_workspace(const Workspace& workspace, size_t bytes);
 void require_sm_margin(int sm_margin);
+
+/// For a call that runs where its queries are.
+template <class Args>
+gpu::Launch launch_of(const Args& args, Workspace workspace = {}, void* stream = nullptr) {
+  return {.device = args.q.device,
+          .stream = stream,
+          .workspace = workspace.data,
+          .sm_margin = args.sm_margin};
+}
 
 /// Whether a call on `device` checks what its index arrays hold. The environment is read every
 /// time, so that a running program can switch validation on around a suspect step.

@@ -116,9 +116,8 @@ def start(folder, flags=""):
     arguments = configure(folder, flags)
     scheduler = Scheduler(arguments, PortArgs.init_new(arguments))
     layers = scheduler.tp_worker.model_runner.model.modules()
-    for rope in {layer.rotary_emb for layer in layers if isinstance(layer, Llama4Attention)} - {
-        None
-    }:
+    ropes = {layer.rotary_emb for layer in layers if isinstance(layer, Llama4Attention)}
+    for rope in ropes - {None}:
         rope.register_forward_hook(_rotate_in_place)
     return scheduler
 

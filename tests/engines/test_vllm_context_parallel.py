@@ -3,6 +3,7 @@
 from safetensors.torch import load_file, save_file
 
 import tiny_models
+import vllm_on_cpu
 import vllm_ranks
 import vllm_sparse_models
 from test_vllm_engine import OPTIONS
@@ -20,10 +21,7 @@ def serve(folder, lengths, **options):
     for results, _ in ranks:
         assert any(result.num_cached_tokens for result in results)
         for prompt, result in zip(prompts, results, strict=True):
-            [output] = result.outputs
-            chosen = zip(output.logprobs, output.token_ids, strict=True)
-            logprobs = [candidates[token].logprob for candidates, token in chosen]
-            answers.append((prompt, list(output.token_ids), logprobs))
+            answers.append((prompt, *vllm_on_cpu.answer_of(result)))
     return answers, ranks[0][1]
 
 

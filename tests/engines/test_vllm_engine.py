@@ -41,10 +41,7 @@ def serve(tmp_path, monkeypatch):
         sampling = SamplingParams(temperature=0, max_tokens=9, logprobs=0, ignore_eos=True)
         results = engine.generate([{"prompt_token_ids": p} for p in prompts], sampling)
         for prompt, result in zip(prompts, results, strict=True):
-            [output] = result.outputs
-            chosen = zip(output.logprobs, output.token_ids, strict=True)
-            logprobs = [candidates[token].logprob for candidates, token in chosen]
-            check(model, prompt, list(output.token_ids), logprobs)
+            check(model, prompt, *vllm_on_cpu.answer_of(result))
         assert any(result.num_cached_tokens for result in results)
         assert all(type(layer.impl).__name__.startswith("Pagewarp") for layer in layers)
         return engine, next(iter(layers)).kv_cache
@@ -123,8 +120,7 @@ def test_layers_that_pagewarp_cannot_run_stay_with_vllm(tmp_path, monkeypatch, l
     assert [layer.attn_backend.get_name() for layer in layers] == ["TRITON_ATTN", "PAGEWARP"]
     [prompt] = tiny_models.prompts(30)
     sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
-    [output] = engine.generate({"prompt_token_ids": prompt}, sampling)[0].outputs
-    chosen = zip(output.logprobs, output.token_ids, strict=True)
-    tiny_models.check(model, prompt, [*output.token_ids], [row[t].logprob for row, t in chosen])
+    [result] = engine.generate({"prompt_token_ids": prompt}, sampling)
+    tiny_models.check(model, prompt, *vllm_on_cpu.answer_of(result))
     engine.llm_engine.engine_core.shutdown()
     cleanup_dist_env_and_memory()

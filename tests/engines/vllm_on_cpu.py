@@ -19,6 +19,13 @@ HOPPER = DeviceCapability(9, 0)
 MLA = "vllm.model_executor.layers.attention.mla_attention"
 
 
+def answer_of(result):
+    """A request's tokens, and their log-probabilities."""
+    [output] = result.outputs
+    chosen = zip(output.logprobs, output.token_ids, strict=True)
+    return list(output.token_ids), [candidates[token].logprob for candidates, token in chosen]
+
+
 def install(patch):
     # This library needs a GPU driver to load.
     patch.setitem(sys.modules, "vllm._C_stable_libtorch", ModuleType("_C_stable_libtorch"))

@@ -325,11 +325,4 @@ Problem make_problem(const AttentionArgs& args, Output output) {
   return ProblemBuilder(args).build(output);
 }
 
-gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace, void* stream) {
-  return {.device = args.q.device,
-          .stream = stream,
-          .workspace = workspace.data,
-          .sm_margin = args.sm_margin};
-}
-
 }  // namespace pagewarp

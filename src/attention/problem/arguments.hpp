@@ -4,13 +4,10 @@
 #include "attention/problem/problem.hpp"
 #include "pagewarp/attention.hpp"
 #include "runtime/argument.hpp"
-#include "runtime/launch.hpp"
 
 namespace pagewarp {
 
 Problem make_problem(const AttentionArgs& args, Output output);
-
-gpu::Launch launch_of(const AttentionArgs& args, Workspace workspace = {}, void* stream = nullptr);
 
 /// The type of the result for queries of this type.
 constexpr DType out_dtype(DType q) { return q == DType::float8_e4m3 ? DType::bfloat16 : q; }

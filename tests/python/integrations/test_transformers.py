@@ -7,7 +7,14 @@ import pytest
 import torch
 import transformers
 
-from support.small_models import FAMILIES, assert_as_accurate, assert_trains_alike, models, tokens
+from support.small_models import (
+    FAMILIES,
+    assert_as_accurate,
+    assert_trains_alike,
+    generate_greedily,
+    models,
+    tokens,
+)
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -64,19 +71,11 @@ def test_float32_norms_in_a_bfloat16_layer_train(device, norms, use_cache):
 def test_generate_gives_the_logits_of_each_prompt_alone(device, family, cache):
     ours, *eager = models(family, device)
     starts, length, new = [0, 9, 12], 13, 10
-    result = ours.generate(
-        tokens(device, len(starts), length),
-        attention_mask=padding(device, [(start, length) for start in starts], length),
-        max_new_tokens=new,
-        do_sample=False,
-        cache_implementation=cache,
-        disable_compile=True,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    texts = [row[None, start:-1] for row, start in zip(result.sequences, starts, strict=True)]
+    mask = padding(device, [(start, length) for start in starts], length)
+    rows, logits = generate_greedily(ours, tokens(device, len(starts), length), mask, new, cache)
+    texts = [row[None, start:-1] for row, start in zip(rows, starts, strict=True)]
     assert_as_accurate(
-        {"logits": torch.stack(result.logits, 1)},
+        {"logits": logits},
         *({"logits": torch.cat([m(text).logits[:, -new:] for text in texts])} for m in eager),
     )
 

@@ -1,20 +1,19 @@
 """Masks other than the plain causal one, and padding between tokens, against eager attention."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
 from support.small_models import (
     COMMON,
-    PRECISION,
     VOCABULARY,
     WINDOW,
     assert_as_accurate,
     assert_trains_alike,
+    generate_greedily,
     models,
     tokens,
+    trio_of,
 )
 
 LENGTH = 21
@@ -43,21 +42,13 @@ LLAMA4 = COMMON | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32, 
 
 
 def build(kind, model_type, device, options):
-    """As `models`, for any of transformers' automatic classes."""
-    config, dtype = transformers.AutoConfig.for_model(model_type, **options), PRECISION[device]
-    torch.manual_seed(0)
-    trio = [
-        kind.from_config(copy.deepcopy(config), attn_implementation=name, dtype=precision)
-        for name, precision in [("pagewarp", dtype), ("eager", dtype), ("eager", torch.float32)]
-    ]
-    for name, _ in list(trio[0].named_parameters()):
-        # A softmax ignores a key's bias, so its gradient is rounding alone.
-        if name.endswith(("key.bias", "k_proj.bias")):
-            for model in trio:
-                model.get_submodule(name.removesuffix(".bias")).bias = None
-    for model in trio[1:]:
-        model.load_state_dict(trio[0].state_dict())
-    return [model.to(device).eval() for model in trio]
+    """Without biases for the keys. A softmax ignores them, so their gradient is rounding alone."""
+    trio = trio_of(kind, model_type, device, options)
+    for model in trio:
+        for name, module in model.named_modules():
+            if name.endswith((".key", ".k_proj")):
+                module.bias = None
+    return trio
 
 
 def mask_of(rows, device, length=LENGTH):
@@ -107,20 +98,11 @@ def assert_generates_alike(trio, device, rows, length, cache):
     """The eager models score pagewarp's text in one pass, at the positions that `generate` gave."""
     ours, *eager = trio
     mask, new = mask_of(rows, device, length), 14
-    result = ours.generate(
-        tokens(device, len(rows), length),
-        attention_mask=mask,
-        max_new_tokens=new,
-        do_sample=False,
-        cache_implementation=cache,
-        disable_compile=True,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
+    texts, logits = generate_greedily(ours, tokens(device, len(rows), length), mask, new, cache)
     mask = torch.nn.functional.pad(mask, (0, new - 1), value=1)
-    inputs = result.sequences[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)
+    inputs = texts[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)
     assert_as_accurate(
-        {"logits": torch.stack(result.logits, 1)},
+        {"logits": logits},
         *({"logits": model(*inputs).logits[:, -new:]} for model in eager),
     )
 

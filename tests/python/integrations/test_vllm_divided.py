@@ -10,9 +10,9 @@ from pagewarp.integrations.vllm.divided import (
     DividedLayer,
     DividedStep,
     Share,
-    attend_latent_share,
+    share_options,
 )
-from pagewarp.integrations.vllm.layer import Layer, append_latent
+from pagewarp.integrations.vllm.layer import Layer, append_latent, attend_latent
 from support.traffic import CONTEXT, STEPS, Traffic, padded, replayable
 from support.vllm_steps import new_cache, new_scales, new_step
 
@@ -99,16 +99,16 @@ class Ranks:
             append_latent(self.k[:, 0, :512], self.k[..., 512:], cache, slots, descale)
             words = torch.empty_like(slots, dtype=torch.int64)
             share.write_causal_words(step.query_start_loc, step.seq_lens, words)
-            part = attend_latent_share(
+            part = attend_latent(
                 *self.q.split([512, 64], -1),
                 cache,
                 0.05,
                 offsets=step.query_start_loc,
-                counts=share.count(step.seq_lens),
+                lengths=share.count(step.seq_lens),
                 table=step.block_table,
                 longest_query=step.max_query_len,
-                words=words if step.max_query_len > 1 else None,
                 descale=descale,
+                **share_options(words if step.max_query_len > 1 else None),
             )
             parts.append(part)
         return merged(parts)[0]

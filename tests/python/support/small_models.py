@@ -48,11 +48,16 @@ def models(family, device, dtype=None, **changes):
     if family in WITH_EXPERTS:
         # In 16 bits a near tie picks other experts, which would swamp the error being measured.
         options["num_experts_per_tok"] = 2 if dtype == torch.float32 else 4
-    config = transformers.AutoConfig.for_model(family, **options)
+    return trio_of(transformers.AutoModelForCausalLM, family, device, options, dtype)
+
+
+def trio_of(kind, family, device, options, dtype=None):
+    """As `models`, for any of transformers' automatic classes."""
+    config, dtype = transformers.AutoConfig.for_model(family, **options), dtype or PRECISION[device]
 
     def build(name, precision):
         experts = {"experts_implementation": name} if family in WITH_EXPERTS else {}
-        return transformers.AutoModelForCausalLM.from_config(
+        return kind.from_config(
             copy.deepcopy(config), attn_implementation=name, dtype=precision, **experts
         )
 
@@ -84,6 +89,21 @@ def config_of(model_type, **changes):
 def tokens(device, *shape):
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randint(1, VOCABULARY, shape, generator=generator).to(device)
+
+
+def generate_greedily(model, ids, mask, new, cache):
+    """The whole texts, and the logits of the `new` tokens."""
+    result = model.generate(
+        ids,
+        attention_mask=mask,
+        max_new_tokens=new,
+        do_sample=False,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences, torch.stack(result.logits, 1)
 
 
 def assert_as_accurate(ours, plain, exact):

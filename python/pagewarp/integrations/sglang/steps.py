@@ -85,14 +85,14 @@ class Requests:
         in_place: bool = False,
     ) -> Step:
         """Step `index` of a draft. After `lengths` keys, each branch has `steps` slots in a row."""
-        if branches == 1:
-            return self.step(rows, lengths + (index + 1), longest + steps, 1, in_place=in_place)
         keys = branches * steps
-        step = self.step(rows, lengths + keys, longest + keys, branches, in_place=in_place)
-        starts = torch.arange(0, keys, steps, device=rows.device)
-        step.tree_mask = ((2 << index) - 1 << starts).repeat(len(rows))
-        step.tree_keys, step.causal = keys, False
-        return step
+        lengths = lengths + (1 if branches == 1 else keys)
+        first = self.step(rows, lengths, longest + keys, branches, in_place=in_place)
+        if branches > 1:
+            starts = torch.arange(0, keys, steps, device=rows.device)
+            first.tree_mask = (1 << starts).repeat(len(rows))
+            first.tree_keys, first.causal = keys, False
+        return later_draft_step(first, index) if index else first
 
     def _pages(self, slots: Tensor) -> Tensor:
         return (slots if self.page_size == 1 else slots // self.page_size).int()

@@ -1,6 +1,7 @@
 """The attention function that transformers' layers call."""
 
 import sys
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -57,9 +58,9 @@ def _check_mask(module: Any, mask: object, sizes: tuple[int, int], options: dict
         )
 
 
-def _is_eager_only(module: Any) -> bool:
+@cache
+def _is_eager_only(file: str) -> bool:
     """Nothing reads `is_causal` in such a model, and BridgeTower's is wrong."""
-    file = type(module).__module__
     return file.startswith("transformers.models.") and not any(
         issubclass(each, PreTrainedModel) and (each._supports_sdpa or each._supports_flash_attn)
         for each in vars(sys.modules[file]).values()
@@ -70,8 +71,9 @@ def _is_eager_only(module: Any) -> bool:
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
     if options.get("is_causal") is not None:
         return bool(options["is_causal"])
-    is_packed = options.get("cu_seq_lens_q") is not None
-    return getattr(module, "is_causal", False) and (is_packed or not _is_eager_only(module))
+    if not getattr(module, "is_causal", False):
+        return False
+    return options.get("cu_seq_lens_q") is not None or not _is_eager_only(type(module).__module__)
 
 
 def _pattern_without_mask(module: Any, window: int | None, options: dict[str, Any]) -> Pattern:

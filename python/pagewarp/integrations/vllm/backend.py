@@ -111,11 +111,10 @@ class PagewarpImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self._is_encoder = attn_type in _ENCODERS
         self._layer = Layer(head_size, self.scale, sliding_window, logits_soft_cap or 0.0, sinks)
-        self._has_whole_cache = not self._is_encoder
+        self._divided: DividedLayer | None = None
 
     def divide(self, exchange: Exchange) -> None:
         """From now on the cache holds only this rank's share of the tokens."""
-        self._has_whole_cache = False
         self._divided = DividedLayer(self._layer, exchange)
 
     def do_kv_cache_update(
@@ -139,10 +138,10 @@ class PagewarpImpl(AttentionImpl):
         refuse(output_scale=output_scale, output_block_scale=output_block_scale)
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             output.zero_()
-        elif self._has_whole_cache:
-            self._layer.attend(layer, query, kv_cache, attn_metadata, output)
         elif self._is_encoder:
             self._layer.encode(query, key, value, attn_metadata, output)
+        elif self._divided is None:
+            self._layer.attend(layer, query, kv_cache, attn_metadata, output)
         else:
             self._divided.attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output

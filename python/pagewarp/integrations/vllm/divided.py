@@ -5,14 +5,14 @@ Each rank attends to its own keys with the heads of all ranks, and the parts are
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import pagewarp
-from pagewarp.integrations.vllm.layer import Layer, Scales, Step, descales_for, split_latent
+from pagewarp.integrations.vllm.layer import Layer, Scales, Step, descales_for
 
 MASKED_KEYS = 64  # The bits of a tree mask's word.
 
@@ -159,36 +159,7 @@ class DividedLayer:
         return pad(sinks, (before * len(sinks), after * len(sinks)), value=-math.inf)
 
 
-def attend_latent_share(
-    q_latent: Tensor,
-    q_rope: Tensor,
-    cache: Tensor,
-    scale: float,
-    *,
-    offsets: Tensor,
-    counts: Tensor,
-    table: Tensor,
-    longest_query: int,
-    words: Tensor | None,
-    descale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """MLA over this rank's `counts` keys, and its LSE. Several queries a request need `words`."""
-    k, v = split_latent(cache, q_latent.shape[-1])
-    [descale] = descales_for(k, len(counts), descale)
-    part: tuple[Tensor, Tensor] = pagewarp.attention(
-        q_rope,
-        k,
-        v,
-        qv=q_latent,
-        scale=scale,
-        cu_seqlens_q=offsets,
-        seqused_k=counts,
-        page_table=table,
-        max_seqlen_q=longest_query,
-        k_descale=descale,
-        v_descale=descale,
-        tree_mask=words,
-        tree_keys=0 if words is None else MASKED_KEYS,
-        return_lse=True,
-    )
-    return part
+def share_options(words: Tensor | None) -> dict[str, Any]:
+    """Of `attend_latent` over a rank's keys. Several queries a request need `words`."""
+    tree = {} if words is None else {"tree_mask": words, "tree_keys": MASKED_KEYS}
+    return {"causal": False, "return_lse": True, **tree}

@@ -24,7 +24,7 @@ from pagewarp.integrations.vllm.context_parallel import (
     own_share,
     refuse_divided,
 )
-from pagewarp.integrations.vllm.divided import MASKED_KEYS, attend_latent_share
+from pagewarp.integrations.vllm.divided import MASKED_KEYS, share_options
 from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_latent
 
 
@@ -151,20 +151,8 @@ class PagewarpMLAImpl(MLACommonImpl):
         if isinstance(q, Tensor):
             q = q[..., : self.kv_lora_rank], q[..., self.kv_lora_rank :]
         decodes = attn_metadata.decode
-        if decodes.dcp_tot_seq_lens is not None:  # vLLM gathers the heads, and merges the parts.
-            out, lse = attend_latent_share(
-                *q,
-                kv_c_and_k_pe_cache,
-                self.scale,
-                offsets=decodes.query_start_loc,
-                counts=decodes.seq_lens,
-                table=decodes.block_table,
-                longest_query=decodes.max_query_len,
-                words=decodes.words,
-                descale=layer._k_scale,
-            )
-            return out, lse.T
-        out = attend_latent(
+        is_share = decodes.dcp_tot_seq_lens is not None  # vLLM then merges the ranks' parts.
+        result = attend_latent(
             *q,
             kv_c_and_k_pe_cache,
             self.scale,
@@ -173,8 +161,9 @@ class PagewarpMLAImpl(MLACommonImpl):
             table=decodes.block_table,
             longest_query=decodes.max_query_len,
             descale=layer._k_scale,
+            **share_options(decodes.words) if is_share else {},
         )
-        return out, None
+        return (result[0], result[1].T) if is_share else (result, None)
 
 
 class PagewarpMLABackend(HopperBackend, MLACommonBackend):

@@ -1,7 +1,7 @@
 """vLLM's tensors as pagewarp's arguments. Nothing here imports vLLM."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -120,7 +120,7 @@ def append_latent(
 ) -> None:
     """`latent` is [tokens, rank], `rope` [tokens, 1, width], `cache` [blocks, block_size, both]."""
     tokens = len(slots)
-    k, v = split_latent(cache, latent.shape[-1])
+    k, v = _split_latent(cache, latent.shape[-1])
     [descale] = descales_for(k, 1, descale)
     pagewarp.append_kv(
         rope[:tokens],
@@ -144,16 +144,18 @@ def attend_latent(
     table: Tensor,
     longest_query: int,
     descale: Tensor | None = None,
-) -> Tensor:
+    causal: bool = True,
+    **options: Any,
+) -> Any:
     """MLA of packed queries over a cache whose rows hold the latent and then the rotary part."""
-    k, v = split_latent(cache, q_latent.shape[-1])
+    k, v = _split_latent(cache, q_latent.shape[-1])
     [descale] = descales_for(k, len(lengths), descale)
-    out: Tensor = pagewarp.attention(
+    return pagewarp.attention(
         q_rope,
         k,
         v,
         qv=q_latent,
-        causal=True,
+        causal=causal,
         scale=scale,
         cu_seqlens_q=offsets,
         seqused_k=lengths,
@@ -161,10 +163,10 @@ def attend_latent(
         max_seqlen_q=longest_query,
         k_descale=descale,
         v_descale=descale,
+        **options,
     )
-    return out
 
 
-def split_latent(cache: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def _split_latent(cache: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     rows = _typed(cache)[:, :, None]
     return rows[..., rank:], rows[..., :rank]

@@ -25,9 +25,10 @@ def test_formats(device, form, width, unused):
 
 
 @each_form
-def test_float32_on_the_cpu(form, width):
+@pytest.mark.parametrize("unused", ["last", "anywhere", "counts"])
+def test_float32_on_the_cpu(form, width, unused):
     SparseCall(
-        "cpu", Keys(ROWS, unused="anywhere"), form=form, width=width, dtype=torch.float32
+        "cpu", Keys(ROWS, unused=unused), form=form, width=width, dtype=torch.float32
     ).check()
 
 
