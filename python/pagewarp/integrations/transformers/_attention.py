@@ -4,6 +4,7 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface, PreTrainedModel
@@ -68,12 +69,18 @@ def _is_eager_only(file: str) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _heeds_is_causal(file: str) -> bool:
+    """A tracer would look past the cache, and warn of that."""
+    return not _is_eager_only(file)
+
+
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
     if options.get("is_causal") is not None:
         return bool(options["is_causal"])
     if not getattr(module, "is_causal", False):
         return False
-    return options.get("cu_seq_lens_q") is not None or not _is_eager_only(type(module).__module__)
+    return options.get("cu_seq_lens_q") is not None or _heeds_is_causal(type(module).__module__)
 
 
 def _pattern_without_mask(module: Any, window: int | None, options: dict[str, Any]) -> Pattern:
