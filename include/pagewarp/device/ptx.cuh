@@ -148,6 +148,17 @@ struct L2Policy {
   }
 };
 
+/// As `cp_async_16`, under a policy.
+PAGEWARP_DEVICE void cp_async_16(uint32_t destination, const void* source, bool zeros,
+                                 L2Policy policy) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, zeros, %3; }" ::"r"(
+          destination),
+      "l"(source), "r"(int{zeros}), "l"(policy.bits)
+      : "memory");
+}
+
 /// Copies the box at `at` of a tensor of four axes to shared memory. Its bytes count towards
 /// `barrier`.
 PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[4],
@@ -227,6 +238,15 @@ PAGEWARP_DEVICE void copy_in_cluster(uint32_t destination, uint32_t source, uint
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
       "[%3];" ::"r"(destination),
       "r"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+/// From registers to another CTA's shared memory, which also holds the barrier.
+PAGEWARP_DEVICE void store_in_cluster(uint32_t destination, uint4 words, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(destination),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
       : "memory");
 }
 

@@ -13,14 +13,18 @@ namespace pagewarp {
 inline constexpr int kMaxUnionTokens = 8;
 inline constexpr int kMaxUnionEntries = 16384;  ///< What an SM can hash in its shared memory.
 
+/// Fewer rows are likely a step of decoding, whose sequences share no keys.
+inline bool looks_like_a_prompt(const Problem& problem) {
+  constexpr int kLeastRows = 512;
+  return problem.q.tokens() >= kLeastRows;
+}
+
 /// How many tokens share a tile of `tile_rows`: a power of two, or 1 if each keeps its own lists.
 inline int union_tokens(const SparseProblem& problem, int tile_rows) {
-  // Fewer rows are likely a step of decoding, whose sequences share nothing.
-  constexpr int kLeastRows = 512;
   constexpr int kLeastTiles = 128;  // About one for each SM.
   const auto rows = static_cast<int>(problem.rows.q.tokens());
   const int top = std::max(problem.sources[0].lists.top, problem.sources[1].lists.top);
-  if (problem.rows.batch_invariant || rows < kLeastRows || top == 0) return 1;
+  if (problem.rows.batch_invariant || !looks_like_a_prompt(problem.rows) || top == 0) return 1;
   const int most = std::min(
       {tile_rows / problem.rows.group.value(), kMaxUnionEntries / top, rows / kLeastTiles});
   return static_cast<int>(std::bit_floor<unsigned>(std::clamp(most, 1, kMaxUnionTokens)));

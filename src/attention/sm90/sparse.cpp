@@ -11,10 +11,7 @@ using fwd::sparse::Call;
 namespace gqa = fwd::sparse::gqa;
 namespace mla = fwd::sparse::mla;
 
-/// They are the same for any number of CTAs that a launch may have.
-float* take_states(WorkspaceCutter& cutter, const Problem& problem, ListTiling tiling,
-                   int ctas_per_sm) {
-  tiling.ctas = kMaxSms * ctas_per_sm;
+float* take_states(WorkspaceCutter& cutter, const Problem& problem, const ListTiling& tiling) {
   float* states = nullptr;
   cutter.take(states,
               static_cast<size_t>(most_list_states(problem, tiling)) * state_floats(problem));
@@ -37,10 +34,15 @@ mla::ListUnions take_unions(WorkspaceCutter& cutter, const SparseProblem& proble
   return unions;
 }
 
-ListTiling slot_tiling(const SparseProblem& problem, int ctas) {
-  ListTiling tiling{.rows = mla::kTileRows,
+/// Dequantising a block takes one CTA longer than multiplying it. So where a token's heads make
+/// pairs of tiles, a cluster shares that work, and counts as one CTA of twice the rows.
+ListTiling slot_tiling(const SparseProblem& problem, int sms) {
+  const bool pairs_up = problem.sources[0].cache.format != CacheFormat::plain && sms > 1 &&
+                        ceil_div(problem.rows.q.heads, mla::kTileRows) % 2 == 0;
+  const int cluster_size = pairs_up ? 2 : 1;
+  ListTiling tiling{.rows = cluster_size * mla::kTileRows,
                     .blocks = 0,
-                    .ctas = ctas,
+                    .ctas = sms / cluster_size,
                     .tokens = union_tokens(problem, mla::kTileRows)};
   for (const SlotLists& source : problem.sources) {
     tiling.blocks += ceil_div(tiling.tokens * source.lists.top, mla::kBlockKeys);
@@ -72,7 +74,7 @@ size_t slots_workspace_bytes(const SparseProblem& problem) {
   if (problem.rows.batch_invariant) return 0;
   const ListTiling tiling = slot_tiling(problem, kMaxSms);
   WorkspaceCutter cutter(nullptr);
-  take_states(cutter, problem.rows, tiling, 1);
+  take_states(cutter, problem.rows, tiling);
   take_unions(cutter, problem, tiling);
   return cutter.bytes();
 }
@@ -80,7 +82,7 @@ size_t slots_workspace_bytes(const SparseProblem& problem) {
 void attend_slots(const SparseProblem& problem, const Launch& launch) {
   const ListTiling tiling = slot_tiling(problem, usable_sms(launch));
   WorkspaceCutter cutter(launch.workspace);
-  float* states = take_states(cutter, problem.rows, tiling, 1);
+  float* states = take_states(cutter, problem.rows, tiling);
   const mla::ListUnions unions = take_unions(cutter, problem, tiling);
   attend_and_merge(problem.rows, tiling, states, launch, [&](const Call& call) {
     if (tiling.tokens > 1) mla::launch_unions(call, problem.sources, unions);
@@ -91,8 +93,8 @@ void attend_slots(const SparseProblem& problem, const Launch& launch) {
 size_t blocks_workspace_bytes(const Problem& problem) {
   if (problem.batch_invariant) return 0;
   WorkspaceCutter cutter(nullptr);
-  take_states(cutter, problem, {.rows = fwd::decode::kTileRows, .blocks = 0, .ctas = 0},
-              gqa::kCtasPerSm);
+  take_states(cutter, problem,
+              {.rows = fwd::decode::kTileRows, .blocks = 0, .ctas = kMaxSms * gqa::kCtasPerSm});
   return cutter.bytes();
 }
 
@@ -106,7 +108,7 @@ void attend_blocks(const Problem& problem, const BlockLists& blocks, const Launc
   const auto wide = problem.dtype == DType::bfloat16 ? gqa::launch_bfloat16 : gqa::launch_float16;
   const auto run = problem.fp8_queries ? gqa::launch_float8 : wide;
   WorkspaceCutter cutter(launch.workspace);
-  attend_and_merge(problem, tiling, take_states(cutter, problem, tiling, gqa::kCtasPerSm), launch,
+  attend_and_merge(problem, tiling, take_states(cutter, problem, tiling), launch,
                    [&](const Call& call) { run(call, blocks); });
 }
 

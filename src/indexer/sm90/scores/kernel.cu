@@ -53,7 +53,7 @@ void launch_scores(const Pass& pass, cudaStream_t stream) {
   const int box_rows = std::gcd(codes.page_size, kBlockKeys);
   const CUtensorMap key_map = encode_tensor_map<KeyTile::Layout>(
       codes.data, {codes.width, codes.page_size, 1, codes.pages},
-      {codes.token_stride, 0, codes.page_stride}, box_rows, L2Fetch::bytes_256);
+      {codes.token_stride, 0, codes.page_stride}, box_rows, L2Fetch::bytes_128);
   launch_for_heads<kLeastHeads>({key_map, pass, box_rows}, stream);
 }
 

@@ -65,7 +65,6 @@ def test_scores_that_keep_rising_or_falling(device, growth):
     expect(q, k, k[..., :512], scale=1.0).check(*as_rows(out, lse))
 
 
-@pytest.mark.memcheck
 @each_form
 def test_a_graph_replays_with_other_lists(device, form, width):
     call = SparseCall(
@@ -77,6 +76,7 @@ def test_a_graph_replays_with_other_lists(device, form, width):
         assert same_bits(replay(), call.run())
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("heads", [1, 8, 20, 64, 97, 128])
 def test_any_number_of_heads(device, heads):
     SparseCall(device, Keys((130, 5)), form="ds-v3.2", heads=heads, sinks=torch.float32).check()
@@ -130,6 +130,7 @@ def test_a_list_that_starts_with_unused_entries(device, form, width):
     assert (lse[:, 1] == -math.inf).all()
 
 
+@pytest.mark.memcheck
 @each_form
 def test_an_entry_outside_the_cache_is_not_followed(device, form, width):
     """NaN lies on both sides of the cache."""

@@ -24,6 +24,14 @@ struct Params {
   LogitMap logits;
   States states;
   bool has_margin;
+  bool reads_keys_once;
+};
+
+/// Who shares one reading of a list.
+enum class Sharing {
+  none,
+  tokens,  ///< Several in a tile, through the union of their lists.
+  cluster  ///< Two CTAs with 64 heads each, which each dequantise half of the records.
 };
 
 /// Three warpgroups: the loaders, the scorer and the follower.
@@ -37,10 +45,11 @@ inline constexpr int kFollowerColumns = kLatentDim - kScorerColumns;
 inline constexpr int kStoredQueryColumns = 64;
 
 /// For keys that are `kWidth_` wide: their value, and perhaps rotary columns after it.
-template <int kWidth_, bool kUnion_>
+template <int kWidth_, Sharing kSharing>
 struct Config {
   static constexpr int kWidth = kWidth_;
-  static constexpr bool kUnion = kUnion_;  ///< Whether a tile has several tokens.
+  static constexpr bool kUnion = kSharing == Sharing::tokens;
+  static constexpr int kClusterSize = kSharing == Sharing::cluster ? 2 : 1;
   static constexpr bool kRotary = kWidth > kLatentDim;
   static constexpr int kHeldQueryColumns = kWidth - kStoredQueryColumns;
 
@@ -68,12 +77,16 @@ PAGEWARP_DEVICE auto weights_of(Stage stage) { return columns<kBlockKeys>(stage,
 
 inline constexpr int kWarpKeys = kBlockKeys / kWarpgroupWarps;  ///< For each loader warp.
 
+struct alignas(8) Destination {
+  int tile;
+  int result_state;
+};
+
 /// What the loaders say of a stage.
 struct Label {
   BlockMasks masks;                  ///< Of a union.
   uint16_t hidden[kWarpgroupWarps];  ///< A bit for each key that is absent.
-  int tile;
-  int result_state;
+  Destination destination;
   int blocks;   ///< With the queries: those that follow. 0 ends the CTA's work.
   int is_wild;  ///< The scorer's, in a union: some score is not finite.
 };
@@ -82,11 +95,32 @@ struct SharedMemory {
   Ring ring;
   SharedTile<Element, kTileRows, kStoredQueryColumns> stored_queries;
   Label labels[kStages];
+  Destination loading[kWarpgroupWarps];  ///< A loader warp has no registers to keep it in.
   /// The scorer's for the follower. With keys they rescale its sums, and with queries they
   /// normalise those of the tile before.
   float factors[kStages][kTileRows];
   Pipeline<kStages> pipeline;
   Barrier passed_on[kStages];  ///< From the scorer to the follower.
 };
+
+/// The CTA's rows of one of the schedule's tiles.
+template <class Config>
+PAGEWARP_DEVICE WorkItem own_rows(const Params& params, int tile, int result_state = kNoState) {
+  const int first = Config::kClusterSize > 1 ? cluster_rank() * kTileRows : 0;
+  WorkItem item =
+      params.schedule.item(tile, result_state == kNoState ? kNoState : result_state + first);
+  item.first_row += first;
+  return item;
+}
+
+template <class Config>
+PAGEWARP_DEVICE void release(SharedMemory& shared, int stage) {
+  Barrier& empty = shared.pipeline.empty[stage];
+  if (Config::kClusterSize == 1) return empty.arrive_as_warp();
+  const int lane = fresh_lane_index();  // `Barrier` would keep the address in a register.
+  __syncwarp();
+  ptx::mbarrier_arrive_in_cluster_if(lane < Config::kClusterSize,
+                                     ptx::map_to_rank(ptx::shared_address(&empty), lane));
+}
 
 }  // namespace pagewarp::gpu::fwd::sparse::mla

@@ -40,8 +40,10 @@ class StoredPairs {
 };
 
 /// The tile that a stage's keys belong to.
+template <class Config>
 PAGEWARP_DEVICE WorkItem item_of(const Params& params, const Label& label) {
-  return params.schedule.item(uniform(label.tile), uniform(label.result_state));
+  const auto [tile, result_state] = label.destination;
+  return own_rows<Config>(params, uniform(tile), uniform(result_state));
 }
 
 PAGEWARP_DEVICE bool warp_has_rows(const Problem& problem, const WorkItem& item) {
@@ -63,7 +65,7 @@ class Scorer {
     const int stage = stages_.wait();
     int blocks = take_queries(queries, stage);
     pass_on(stage);
-    stages_.release(stage);
+    release<Config>(shared_, stage);
     while (blocks > 0) blocks = attend(queries, blocks);
   }
 
@@ -88,7 +90,7 @@ class Scorer {
       finish_scores<1>(scores_done, scores, stage);
       const Rescale rescale = weigh(scores, stage);
       sums_done.wait();
-      stages_.release(held);
+      release<Config>(shared_, held);
       rescale.apply(sums);
       held = stage;
     }
@@ -98,12 +100,12 @@ class Scorer {
     pass_on(held);
     const int next = stages_.wait();
     blocks = take_queries(queries, next);
-    const WorkItem item = item_of(params_, shared_.labels[held]);
+    const WorkItem item = item_of<Config>(params_, shared_.labels[held]);
     sums_done.wait();
-    stages_.release(held);
+    release<Config>(shared_, held);
     if (warp_has_rows(params_.problem, item)) finish(item, sums, next);
     pass_on(next);
-    stages_.release(next);
+    release<Config>(shared_, next);
     return blocks;
   }
 
@@ -207,6 +209,7 @@ class Scorer {
   Softmax<Summing::float32> softmax_;
 };
 
+template <class Config>
 class Follower {
   using Sums = Accumulator<kFollowerColumns>;
 
@@ -220,12 +223,12 @@ class Follower {
       Sums sums{};
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        release(stage);
+        release<Config>(shared_, stage);
         stage = wait();
         add_values(sums, stage);
       }
-      const WorkItem item = item_of(params_, shared_.labels[stage]);
-      release(stage);
+      const WorkItem item = item_of<Config>(params_, shared_.labels[stage]);
+      release<Config>(shared_, stage);
       stage = wait();
       if (warp_has_rows(params_.problem, item)) finish(item, sums, stage);
     }
@@ -245,8 +248,6 @@ class Follower {
     const float* rows = shared_.factors[stage];
     return {rows[fresh_fragment_row(0)], rows[fresh_fragment_row(1)]};
   }
-
-  PAGEWARP_DEVICE void release(int stage) const { shared_.pipeline.empty[stage].arrive_as_warp(); }
 
   PAGEWARP_DEVICE int wait() {
     const int stage = next_.stage;

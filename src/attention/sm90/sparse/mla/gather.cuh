@@ -52,8 +52,8 @@ class SourceRow {
   }
 
   /// Copies the thread's chunk of the line that begins at `byte`.
-  PAGEWARP_DEVICE void copy_line(uint32_t destination, int byte) const {
-    ptx::cp_async_16(destination, chunk_ + byte, absent_);
+  PAGEWARP_DEVICE void copy_line(uint32_t destination, int byte, ptx::L2Policy policy) const {
+    ptx::cp_async_16(destination, chunk_ + byte, absent_, policy);
   }
 
  private:
@@ -63,7 +63,8 @@ class SourceRow {
 
 /// Fills `kColumns` columns of the warp's rows, from `first` on.
 template <int kColumns>
-PAGEWARP_DEVICE void gather_columns(Stage stage, int first, const char* looked_up) {
+PAGEWARP_DEVICE void gather_columns(Stage stage, int first, const char* looked_up,
+                                    ptx::L2Policy policy) {
   PAGEWARP_UNROLL
   for (int batch = 0; batch < kBatches; ++batch) {
     const BatchPlace place(batch);
@@ -71,7 +72,7 @@ PAGEWARP_DEVICE void gather_columns(Stage stage, int first, const char* looked_u
     const uint32_t destination = place.in(stage) + first / kPanelWidth * kPanelBytes;
     PAGEWARP_UNROLL
     for (int panel = 0; panel < kColumns / kPanelWidth; ++panel) {
-      source.copy_line(destination + panel * kPanelBytes, panel * kLineBytes);
+      source.copy_line(destination + panel * kPanelBytes, panel * kLineBytes, policy);
     }
   }
 }

@@ -15,11 +15,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = shared_memory<SharedMemory>();
   allow_next_grid_unless(params.has_margin);
   if (threadIdx.x == 0) {
-    shared.pipeline.init(Loader<Config>::kArrivals, 2 * kWarpgroupWarps);
+    shared.pipeline.init(Loader<Config>::kArrivals, Config::kClusterSize * 2 * kWarpgroupWarps);
     for (Barrier& barrier : shared.passed_on) barrier.init(kWarpgroupWarps);
     fence_barrier_init();
   }
-  __syncthreads();  // The loaders wait for earlier grids, and the consumers for the loaders.
+  // The loaders wait for earlier grids, and the consumers for the loaders.
+  Config::kClusterSize > 1 ? sync_cluster() : __syncthreads();
 
   const int warpgroup = warp_index() / kWarpgroupWarps;
   if (warpgroup == 0) {
@@ -30,17 +31,29 @@ __global__ void __launch_bounds__(kThreads, 1)
     Scorer<Config>(params, shared).run();
   } else {
     ptx::grow_registers<Config::kFollowerRegisters>();
-    Follower(params, shared).run();
+    Follower<Config>(params, shared).run();
   }
+  if (Config::kClusterSize > 1) sync_cluster();  // The partner may still signal this CTA.
+}
+
+template <class Config>
+void launch_config(const Params& params, cudaStream_t stream) {
+  launch_with_shared<sparse_mla_kernel<Config>, SharedMemory>(
+      {.ctas = params.schedule.ctas * Config::kClusterSize,
+       .threads = kThreads,
+       .cluster_size = Config::kClusterSize},
+      params, stream);
 }
 
 template <int kWidth>
 void launch_for_width(const Params& params, cudaStream_t stream) {
-  const auto run =
-      params.schedule.tile_tokens > 1
-          ? launch_with_shared<sparse_mla_kernel<Config<kWidth, true>>, SharedMemory, Params>
-          : launch_with_shared<sparse_mla_kernel<Config<kWidth, false>>, SharedMemory, Params>;
-  run({.ctas = params.schedule.ctas, .threads = kThreads}, params, stream);
+  if (params.schedule.tile_tokens > 1) {
+    launch_config<Config<kWidth, Sharing::tokens>>(params, stream);
+  } else if (params.schedule.tile_rows > kTileRows) {
+    launch_config<Config<kWidth, Sharing::cluster>>(params, stream);
+  } else {
+    launch_config<Config<kWidth, Sharing::none>>(params, stream);
+  }
 }
 
 }  // namespace
@@ -64,7 +77,8 @@ void launch(const Call& call, const std::array<SlotLists, 2>& sources, const Lis
                       .schedule = call.schedule,
                       .logits = LogitMap::of(problem.scale, problem.softcap),
                       .states = States::of(problem, call.states),
-                      .has_margin = call.has_margin};
+                      .has_margin = call.has_margin,
+                      .reads_keys_once = !looks_like_a_prompt(problem)};
   problem.k.width > 0 ? launch_for_width<kLatentDim + kRotaryDim>(params, call.stream)
                       : launch_for_width<kLatentDim>(params, call.stream);
 }

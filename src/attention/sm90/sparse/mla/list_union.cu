@@ -100,6 +100,7 @@ PAGEWARP_DEVICE int unite(const Source& source, KeyList list, Worker worker, Uni
   for (int& entry : own) {
     entry = source.slots.cache.holds(entry) ? table.place_of(entry, source.hash_bits) : kNone;
     if (entry != kNone) repeats |= table.add_token(entry, worker.token);
+    __syncwarp();  // Or lanes that probed for longer would go through the later entries apart.
   }
   // A slot counts as often as a list has it, which no mask can say. The lists are then only joined.
   const int others = __syncthreads_or(repeats) != 0 ? 0 : ~0;
@@ -126,12 +127,15 @@ PAGEWARP_DEVICE int unite(const Source& source, KeyList list, Worker worker, Uni
 PAGEWARP_DEVICE void write_masks(const uint8_t* listed_by, int size, BlockMasks* masks) {
   for (int key = threadIdx.x; key < ceil_div(size, kBlockKeys) * kBlockKeys; key += kThreads) {
     const int tokens = key < size ? listed_by[key] : 0;
+    uint32_t own = 0;  // Lane i keeps token i's.
     PAGEWARP_UNROLL
     for (int token = 0; token < kMaxUnionTokens; ++token) {
       const uint32_t unlisted = __ballot_sync(kWholeWarp, (tokens >> token & 1) == 0);
-      auto* halves = reinterpret_cast<uint32_t*>(&masks[key / kBlockKeys].unlisted[token]);
-      if (lane_index() == token) halves[key % kBlockKeys / kWarpThreads] = unlisted;
+      own = lane_index() == token ? unlisted : own;
     }
+    auto* halves = reinterpret_cast<uint32_t*>(masks[key / kBlockKeys].unlisted);
+    if (lane_index() < kMaxUnionTokens)
+      halves[2 * lane_index() + key % kBlockKeys / kWarpThreads] = own;
   }
 }
 
@@ -168,8 +172,9 @@ void launch_unions(const Call& call, const std::array<SlotLists, 2>& sources,
                    const ListUnions& unions) {
   const int tile_tokens = call.schedule.tile_tokens;
   const auto source = [&](const SlotLists& slots) {
-    return Source{
-        slots, static_cast<int>(std::bit_width<unsigned>(2 * tile_tokens * slots.lists.top - 1))};
+    // A warp probes for as long as its unluckiest lane, so a table that is a quarter full pays.
+    const int places = lesser(4 * tile_tokens * slots.lists.top, kMaxPlaces);
+    return Source{slots, static_cast<int>(std::bit_width<unsigned>(places - 1))};
   };
   const auto tokens = static_cast<int>(call.problem.q.tokens());
   launch_with_shared<list_union_kernel, UnionMemory>(

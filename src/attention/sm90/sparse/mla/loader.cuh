@@ -49,6 +49,7 @@ class RowLists {
 template <class Config>
 class Loader {
   static constexpr bool kRotary = Config::kRotary;
+  static constexpr int kClusterSize = Config::kClusterSize;
 
  public:
   static constexpr int kArrivals = kWarpgroupThreads + kWarpgroupWarps;
@@ -58,16 +59,17 @@ class Loader {
 
   PAGEWARP_DEVICE void run() {
     const ListSchedule& schedule = params_.schedule;
-    const int first_tile = schedule.part(blockIdx.x, 0).tile;
+    const int cluster = blockIdx.x / kClusterSize;
+    const int first_tile = schedule.part(cluster, 0).tile;
     prefetch_lists(first_tile);
     prefetch_queries(first_tile);
     ptx::wait_for_earlier_grids();
 #pragma unroll 1
-    for (int index = 0; index < schedule.parts(blockIdx.x); ++index) {
-      if (index + 1 < schedule.parts(blockIdx.x)) {
-        prefetch_lists(schedule.part(blockIdx.x, index + 1).tile);
+    for (int index = 0; index < schedule.parts(cluster); ++index) {
+      if (index + 1 < schedule.parts(cluster)) {
+        prefetch_lists(schedule.part(cluster, index + 1).tile);
       }
-      load(schedule.part(blockIdx.x, index));
+      load(schedule.part(cluster, index));
     }
     fill([&](int stage) { shared_.labels[stage].blocks = 0; });
   }
@@ -75,11 +77,15 @@ class Loader {
  private:
   /// `tensor` is `q` or `qv`. Null for a row that the tile does not use.
   PAGEWARP_DEVICE const char* query_in(const PagedTensor& tensor, int tile) const {
-    const WorkItem item = params_.schedule.item(tile);
+    const WorkItem item = own_rows<Config>(params_, tile);
     const QueryRow place = item.locate(params_.problem, looked_up_row());
     return looked_up_row() < item.used_rows(params_.problem)
                ? tensor.row({0, place.slot.token}, place.head)
                : nullptr;
+  }
+
+  PAGEWARP_DEVICE ptx::L2Policy key_policy() const {
+    return params_.reads_keys_once ? ptx::L2Policy::evict_first() : ptx::L2Policy::normal();
   }
 
   PAGEWARP_DEVICE int list_of(int tile) const { return params_.schedule.row_tiles.quotient(tile); }
@@ -110,6 +116,7 @@ class Loader {
   }
 
   PAGEWARP_DEVICE void load(const ListPart& part) {
+    shared_.loading[fresh_thread_index() / kWarpThreads] = {part.tile, part.result_state};
     const RowLists lists(params_, list_of(part.tile));
     const Range blocks = params_.schedule.blocks_of(part, lists.blocks());
     const int slot = lists.slot_in(blocks.begin);
@@ -117,18 +124,19 @@ class Loader {
     fill([&](int stage) {
       shared_.labels[stage].blocks = blocks.size();
       const Stage rows = shared_.ring[stage];
-      gather_columns<kLatentDim>(rows, 0, query_in(params_.problem.qv, part.tile));
+      const auto once = ptx::L2Policy::evict_first();
+      gather_columns<kLatentDim>(rows, 0, query_in(params_.problem.qv, part.tile), once);
       if (kRotary)
-        gather_columns<kRotaryDim>(rows, kLatentDim, query_in(params_.problem.q, part.tile));
+        gather_columns<kRotaryDim>(rows, kLatentDim, query_in(params_.problem.q, part.tile), once);
     });
 
     const CacheFormat format = params_.sources[0].cache.format;
-    if (format == CacheFormat::plain) {
+    if (kClusterSize == 1 && format == CacheFormat::plain) {
       load_plain(part, lists, blocks, slot);
     } else if (kRotary || format == CacheFormat::ds_v3_2) {
-      load_records<Records<V32Record>>(part, lists, blocks, slot);
+      load_records<Records<V32Record, kClusterSize>>(part, lists, blocks, slot);
     } else {
-      load_records<Records<V4Record>>(part, lists, blocks, slot);
+      load_records<Records<V4Record, kClusterSize>>(part, lists, blocks, slot);
     }
   }
 
@@ -138,8 +146,7 @@ class Loader {
     const int thread = fresh_thread_index();
     label.hidden[thread / kWarpThreads] =
         static_cast<uint16_t>(__ballot_sync(kWholeWarp, key.latent == nullptr));
-    label.tile = part.tile;
-    label.result_state = part.result_state;
+    label.destination = shared_.loading[thread / kWarpThreads];
     if constexpr (Config::kUnion) {
       label.is_wild = 0;
       if (thread < sizeof(BlockMasks) / kChunkBytes) {
@@ -161,42 +168,31 @@ class Loader {
       const LatentKey key = lists.key_at(block, slot);
       fill([&](int stage) {
         write_label(stage, part, block, key);
-        gather_columns<Config::kWidth>(shared_.ring[stage], 0, key.latent);
+        gather_columns<Config::kWidth>(shared_.ring[stage], 0, key.latent, key_policy());
       });
       slot = next_slot;
     }
   }
 
   /// The warp waits for its own copies here. So they come from L2, where it asked for them a block
-  /// earlier, and they travel while it finishes the block before.
+  /// earlier.
   template <class Records>
   PAGEWARP_DEVICE void load_records(const ListPart& part, const RowLists& lists, Range blocks,
                                     int slot) {
-    constexpr int kNoStage = -1;
-    const auto slot_in = [&](int block) { return block < blocks.end ? lists.slot_in(block) : -1; };
     LatentKey key = lists.key_at(blocks.begin, slot);
     __syncwarp();  // Or ptxas takes the loop for divergent, and spills.
-    int unfinished = kNoStage;
 #pragma unroll 1
-    for (int block = blocks.begin;; ++block) {
-      int stage = kNoStage;
-      if (block < blocks.end) {
-        slot = slot_in(block + 1);
-        stage = writer_.acquire().stage;
-        write_label(stage, part, block, key);
-        Records::copy(shared_.ring[stage], key);
-        key = lists.key_at(block + 1, slot);
-        Records::prefetch(key);
-        __syncwarp();
-      }
-      if (unfinished != kNoStage) {
-        Records::dequantise_rest(shared_.ring[unfinished]);
-        cuda::ptx::mbarrier_arrive(shared_.pipeline.full[unfinished].native());
-        shared_.pipeline.full[unfinished].arrive_as_warp();
-      }
-      unfinished = stage;
-      if (block == blocks.end) return;
-      Records::dequantise_most(shared_.ring[stage]);
+    for (int block = blocks.begin; block < blocks.end; ++block) {
+      slot = block + 1 < blocks.end ? lists.slot_in(block + 1) : -1;
+      const auto [stage, full] = writer_.acquire();
+      write_label(stage, part, block, key);
+      Records::copy(shared_.ring[stage], key, key_policy());
+      key = lists.key_at(block + 1, slot);
+      Records::prefetch(key);
+      __syncwarp();
+      Records::dequantise(shared_.ring[stage], full);
+      cuda::ptx::mbarrier_arrive(full.native());
+      Records::finish(full);
     }
   }
 

@@ -3,6 +3,9 @@
 // A line of 128 codes lands in the first of the two panels that it will fill, and a key's scales in
 // the last panel that no codes land in. Only the warp that copied a row touches it, so it needs no
 // barrier. A value is code * scale in float32, rounded once.
+//
+// In a cluster each warp dequantises half of its rows, and swaps them with its twin in the other
+// CTA.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -11,10 +14,11 @@
 #include <type_traits>
 
 #include "attention/sm90/sparse/mla/gather.cuh"
+#include "runtime/sm90/partner.cuh"
 
 namespace pagewarp::gpu::fwd::sparse::mla {
 
-template <class Record>
+template <class Record, int kClusterSize>
 class Records {
   static constexpr bool kIsV4 = std::is_same_v<Record, V4Record>;
   static constexpr int kCodePanels = Record::kCodes / kPanelWidth;
@@ -22,46 +26,56 @@ class Records {
   static constexpr int kScalePanel = kCodePanels / 2 * 2 - 1;
   using Scales = std::conditional_t<kIsV4, uint16_t, float>;  ///< Of a line.
   static constexpr int kRotaryOffset = Record::kCodes + (kIsV4 ? 0 : Record::kScaleBytes);
+  static constexpr int kOwnBatches = kBatches / kClusterSize;
 
  public:
   /// `key` is that of the thread's `looked_up_row`, with null addresses if it is absent.
   PAGEWARP_DEVICE static void prefetch(const LatentKey& key) {
-    prefetch_rows<kRotaryOffset + kRotaryBytes>(key.latent);
+    prefetch_rows<kRotaryOffset + kRotaryBytes>(is_own_row() ? key.latent : nullptr);
     if (kIsV4 && key.scales != nullptr) ptx::prefetch_to_l2(key.scales);
   }
 
-  PAGEWARP_DEVICE static void copy(Stage stage, const LatentKey& key) {
-    copy_scales(scales_at(stage, looked_up_row()), key);
+  /// Each CTA reads all the rotary columns itself, since they need no work.
+  PAGEWARP_DEVICE static void copy(Stage stage, const LatentKey& key, ptx::L2Policy policy) {
+    if (is_own_row()) copy_scales(scales_at(stage, looked_up_row()), key);
     PAGEWARP_UNROLL
     for (int batch = 0; batch < kBatches; ++batch) {
-      const BatchPlace place(batch);
+      const BatchPlace place(batch ^ first_batch());
       const SourceRow source(key.latent, place);
       const uint32_t codes = codes_at(stage, place.row, place.chunk * kChunkBytes);
       PAGEWARP_UNROLL
-      for (int line = 0; line < kCodeLines; ++line) {
-        source.copy_line(codes + 2 * line * kPanelBytes, line * kLineBytes);
+      for (int line = 0; line < (batch < kOwnBatches ? kCodeLines : 0); ++line) {
+        source.copy_line(codes + 2 * line * kPanelBytes, line * kLineBytes, policy);
       }
-      source.copy_line(place.in(stage) + kCodePanels * kPanelBytes, kRotaryOffset);
+      source.copy_line(place.in(stage) + kCodePanels * kPanelBytes, kRotaryOffset, policy);
       __pipeline_commit();
     }
   }
 
-  /// All batches of rows but the last, each as soon as it has landed. Returns once the last has.
-  PAGEWARP_DEVICE static void dequantise_most(Stage stage) {
+  /// Each batch of rows as soon as it has landed.
+  PAGEWARP_DEVICE static void dequantise(Stage stage, Barrier& full) {
 #pragma unroll 1
-    for (int batch = 0; batch < kBatches - 1; ++batch) {
+    for (int batch = 0; batch < kOwnBatches; ++batch) {
       __pipeline_wait_prior(kBatches - 1);
       __pipeline_commit();  // An empty group, so that the same wait serves the next batch.
       __syncwarp();
-      dequantise(stage, BatchPlace(batch));
+      dequantise(stage, BatchPlace(batch ^ first_batch()), full);
     }
     __pipeline_wait_prior(0);
-    __syncwarp();
+    fence_tile_writes();
   }
 
-  PAGEWARP_DEVICE static void dequantise_rest(Stage stage) {
-    dequantise(stage, BatchPlace(kBatches - 1));
-    fence_tile_writes();
+  /// The warp's arrival. In a cluster it also expects its twin's rows.
+  PAGEWARP_DEVICE static void finish(Barrier& full) {
+    if constexpr (kClusterSize == 1) {
+      full.arrive_as_warp();
+    } else {
+      __syncwarp();
+      if (fresh_lane_index() == 0) {
+        full.arrive_expecting(kCodePanels * kOwnBatches * kBatchRows * kLineBytes);
+      }
+      __syncwarp();
+    }
   }
 
  private:
@@ -70,6 +84,14 @@ class Records {
     uint2 of_panel[2];
     Scales scales;
   };
+
+  PAGEWARP_DEVICE static int first_batch() {
+    return kClusterSize > 1 ? cluster_rank() * kOwnBatches : 0;
+  }
+
+  PAGEWARP_DEVICE static bool is_own_row() {
+    return (fresh_lane_index() % kWarpKeys / kBatchRows ^ first_batch()) < kOwnBatches;
+  }
 
   template <class T>
   PAGEWARP_DEVICE static T& at(uint32_t address) {
@@ -114,7 +136,7 @@ class Records {
     return {pair(low.x), pair(low.y), pair(high.x), pair(high.y)};
   }
 
-  PAGEWARP_DEVICE static void dequantise(Stage stage, BatchPlace place) {
+  PAGEWARP_DEVICE static void dequantise(Stage stage, BatchPlace place, Barrier& full) {
     const uint32_t scales = scales_at(stage, place.row);
     const uint32_t first = codes_at(stage, place.row, place.chunk * sizeof(uint2));
     const auto read = [&](int line) {
@@ -123,16 +145,20 @@ class Records {
                    at<Scales>(scales + line * sizeof(Scales))};
     };
 
+    // V4's scales are overwritten a line early. V3.2's cluster has no registers to read ahead.
+    constexpr bool kReadsAhead = kIsV4 || kClusterSize == 1;
     Codes next = read(0);
     PAGEWARP_UNROLL
     for (int line = 0; line < kCodeLines; ++line) {
-      const Codes codes = next;
-      if (line + 1 < kCodeLines) next = read(line + 1);
+      const Codes codes = kReadsAhead || line == 0 ? next : read(line);
+      if (kReadsAhead && line + 1 < kCodeLines) next = read(line + 1);
       __syncwarp();  // Every lane has read what the stores overwrite.
       PAGEWARP_UNROLL
       for (int panel = 2 * line; panel < lesser(2 * line + 2, kCodePanels); ++panel) {
-        at<uint4>(place.in(stage) + panel * kPanelBytes) =
-            scaled(codes.of_panel[panel % 2], scale_of(codes.scales, panel));
+        const uint4 values = scaled(codes.of_panel[panel % 2], scale_of(codes.scales, panel));
+        at<uint4>(place.in(stage) + panel * kPanelBytes) = values;
+        if constexpr (kClusterSize > 1)
+          store_in_partner(place.in(stage), panel * kPanelBytes, values, full);
       }
     }
   }
