@@ -20,6 +20,7 @@ add_library(pagewarp_torch MODULE
   binding/attention_arguments.cpp
   binding/attention_backward.cpp
   binding/build_info.cpp
+  binding/find_prefixes.cpp
   binding/grouped_mm.cpp
   binding/grouped_mm_packed.cpp
   binding/merge.cpp

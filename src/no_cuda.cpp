@@ -70,6 +70,10 @@ void find_start_hints(const Problem& /*problem*/, int32_t* /*hints*/, const Laun
   refuse_cuda_tensor("seqused_k");
 }
 
+void find_prefixes(const Problem& /*problem*/, PrefixTree* /*tree*/, const Launch& /*launch*/) {
+  refuse_cuda_tensor("seqused_k");
+}
+
 void append(const AppendProblem& /*problem*/, Device /*device*/, void* /*stream*/) {
   refuse_cuda_tensor("k");
 }

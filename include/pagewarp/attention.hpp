@@ -85,6 +85,10 @@ struct AttentionArgs {
   Tensor block_indices{};
   /// Block b is this many of the sequence's slots, from b times it on, counting the left pad.
   int64_t block_size = 0;
+
+  /// Optional, from `find_prefixes` on this step's page table. A batch of decoding rows then reads
+  /// each shared prefix once.
+  Tensor prefixes{};
 };
 
 /// The entries of a plan.
@@ -100,6 +104,20 @@ struct PlanArgs {
   int64_t group_size = 1;  ///< Query heads for each KV head (GQA).
   Window window{};         ///< The sliding window.
   int64_t chunk = 0;       ///< The size of a chunk, or 0 for none.
+};
+
+/// The entries of a result of `find_prefixes`.
+inline constexpr int64_t kPrefixesSize = 20480;
+
+/// The page table of one step. The members mean what they do in `AttentionArgs`.
+struct FindPrefixesArgs {
+  Tensor prefixes{};         ///< Written: int32 [kPrefixesSize], on the device of `seqused_k`.
+  Tensor page_table{};       ///< [rows, pages per row] page ids.
+  Tensor seqused_k{};        ///< [batch] keys in use, of up to 1024 sequences.
+  Tensor cu_seqlens_q{};     ///< Optional.
+  Tensor cache_batch_idx{};  ///< Optional.
+  int64_t page_size = 0;     ///< The tokens in a page.
+  int64_t queries = 1;       ///< Of every sequence, if there is no `cu_seqlens_q`.
 };
 
 /// The workspace that `attention` needs. It depends on shapes and options, but on no length and not
@@ -118,6 +136,10 @@ PAGEWARP_EXPORT void attention(const AttentionArgs& args, Workspace workspace = 
 /// Finds, once for all layers, where in the batch each SM's work begins. `attention` checks that
 /// against the lengths and searches again where it is off, so a plan never changes a result.
 PAGEWARP_EXPORT void plan(const PlanArgs& args, void* stream = nullptr);
+
+/// Finds, once for all layers, the runs of pages that a step's sequences have in common: several
+/// prefixes, and prefixes within prefixes. Find them again whenever the table or the batch changes.
+PAGEWARP_EXPORT void find_prefixes(const FindPrefixesArgs& args, void* stream = nullptr);
 
 /// Names the kernel and load path that `attention` would take. For people: the text may change.
 PAGEWARP_EXPORT std::string describe_attention(const AttentionArgs& args);

@@ -32,10 +32,11 @@ enum {
 
 /** The CPU's device number, and the limits. */
 enum {
-  PAGEWARP_CPU = -1,             /**< The device of host memory. */
-  PAGEWARP_MAX_RANK = 4,         /**< The most axes of a tensor. */
-  PAGEWARP_PLAN_SIZE = 128,      /**< The entries of a plan. */
-  PAGEWARP_MAX_MERGE_PARTS = 256 /**< The most parts that one call merges. */
+  PAGEWARP_CPU = -1,              /**< The device of host memory. */
+  PAGEWARP_MAX_RANK = 4,          /**< The most axes of a tensor. */
+  PAGEWARP_PLAN_SIZE = 128,       /**< The entries of a plan. */
+  PAGEWARP_PREFIXES_SIZE = 20480, /**< The entries of a result of pagewarp_find_prefixes(). */
+  PAGEWARP_MAX_MERGE_PARTS = 256  /**< The most parts that one call merges. */
 };
 
 /** A strided view of memory that the caller owns. Rank 0 stands for an absent argument. */
@@ -96,6 +97,8 @@ typedef struct pagewarp_attention_args {
 
   pagewarp_tensor block_indices; /**< Optional int32: the blocks of keys that each query sees. */
   int64_t block_size;            /**< The keys of such a block. */
+
+  pagewarp_tensor prefixes; /**< Optional, from pagewarp_find_prefixes(). */
 } pagewarp_attention_args;
 
 /** No tensors, no mask and the usual scale. */
@@ -187,6 +190,33 @@ static inline pagewarp_plan_args pagewarp_plan_defaults(void) {
 /** Finds where each SM's work begins, once for all layers. It runs or enqueues as
  * pagewarp_attention does, and so do the operations below. */
 PAGEWARP_EXPORT pagewarp_status pagewarp_plan(const pagewarp_plan_args* args, void* stream);
+
+/** The arguments of pagewarp_find_prefixes(), as in pagewarp::FindPrefixesArgs. */
+typedef struct pagewarp_find_prefixes_args {
+  size_t size; /**< Of this struct, as the caller was compiled. */
+
+  pagewarp_tensor prefixes;        /**< Written: int32 [PAGEWARP_PREFIXES_SIZE]. */
+  pagewarp_tensor page_table;      /**< [rows, pages per row] page ids. */
+  pagewarp_tensor seqused_k;       /**< [batch] keys in use, of up to 1024 sequences. */
+  pagewarp_tensor cu_seqlens_q;    /**< Optional [batch + 1] offsets of the packed queries. */
+  pagewarp_tensor cache_batch_idx; /**< Optional [batch] row of `page_table` to read. */
+
+  int64_t page_size; /**< The tokens in a page. */
+  int64_t queries;   /**< Of every sequence, if there is no `cu_seqlens_q`. */
+} pagewarp_find_prefixes_args;
+
+/** No tensors, and one query for each sequence. */
+static inline pagewarp_find_prefixes_args pagewarp_find_prefixes_defaults(void) {
+  pagewarp_find_prefixes_args args;
+  memset(&args, 0, sizeof args);
+  args.size = sizeof args;
+  args.queries = 1;
+  return args;
+}
+
+/** Finds the pages that a step's sequences have in common, once for all layers. */
+PAGEWARP_EXPORT pagewarp_status pagewarp_find_prefixes(const pagewarp_find_prefixes_args* args,
+                                                       void* stream);
 
 /** The arguments of pagewarp_append_kv(), as in pagewarp::AppendArgs. */
 typedef struct pagewarp_append_args {

@@ -86,6 +86,7 @@ inline constexpr auto kOptions = std::to_array<Option>({
     {Group::uncommon, "tree_keys", &AttentionArgs::tree_keys},
     {Group::uncommon, "block_indices", &AttentionArgs::block_indices, kNoBackward},
     {Group::uncommon, "block_size", &AttentionArgs::block_size},
+    {Group::uncommon, "prefixes", &AttentionArgs::prefixes},
 
     {Group::new_tokens, "new_k", &NewTokens::k, kFactor | kMeansCache},
     {Group::new_tokens, "new_v", &NewTokens::v, kFactor},

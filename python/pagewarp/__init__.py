@@ -1,10 +1,10 @@
 """Exact attention over dense, packed and paged keys, and grouped products, for Hopper and CPUs.
 
 `attention` covers prefill, decode and training, with GQA, latent attention (MLA) and FP8 caches.
-`plan`, `append_kv` and `merge_states` go with it. `moe` is a whole mixture-of-experts (MoE) layer,
-whose quantised weights come from `pack_experts`, and `grouped_mm` is such a layer's product alone.
-On the CPU, `select_keys` picks each query's best keys, and `sparse_attention` attends to them.
-`flash_attn` has FlashAttention-3's functions.
+`plan`, `find_prefixes`, `append_kv` and `merge_states` go with it. `moe` is a whole
+mixture-of-experts (MoE) layer, whose quantised weights come from `pack_experts`, and `grouped_mm`
+is such a layer's product alone. `select_keys` picks each query's best keys, and `sparse_attention`
+attends to them. `flash_attn` has FlashAttention-3's functions.
 """
 
 from pagewarp import _library
@@ -15,6 +15,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "find_prefixes",
     "flash_attn",
     "grouped_mm",
     "merge_states",
@@ -39,6 +40,7 @@ if not _library.why_unusable():
         from pagewarp._core import transforms as _transforms  # noqa: F401
         from pagewarp._core.append import append_kv
         from pagewarp._core.attention import attention
+        from pagewarp._core.find_prefixes import find_prefixes
         from pagewarp._core.grouped_mm import grouped_mm
         from pagewarp._core.merge import merge_states
         from pagewarp._core.moe import moe

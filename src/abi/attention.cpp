@@ -1,4 +1,4 @@
-// The C ABI of attention, its backward pass and its plan.
+// The C ABI of attention, its backward pass, its plan and its prefixes.
 #include "pagewarp/attention.hpp"
 #include "abi/boundary.hpp"
 #include "attention/problem/common_arguments.hpp"
@@ -10,6 +10,7 @@ namespace {
 using c_abi::from_c;
 
 static_assert(PAGEWARP_PLAN_SIZE == kPlanSize);
+static_assert(PAGEWARP_PREFIXES_SIZE == kPrefixesSize);
 
 AttentionArgs from_c(const pagewarp_attention_args* given) {
   const auto args =
@@ -48,7 +49,8 @@ AttentionArgs from_c(const pagewarp_attention_args* given) {
           .tree_mask = from_c(args.tree_mask),
           .tree_keys = static_cast<int32_t>(args.tree_keys),
           .block_indices = from_c(args.block_indices),
-          .block_size = args.block_size};
+          .block_size = args.block_size,
+          .prefixes = from_c(args.prefixes)};
 }
 
 AttentionBackwardArgs from_c(const pagewarp_attention_backward_args* given) {
@@ -74,6 +76,17 @@ PlanArgs from_c(const pagewarp_plan_args* given) {
           .group_size = args.group_size,
           .window = {.left = args.window_left, .right = args.window_right},
           .chunk = args.chunk};
+}
+
+FindPrefixesArgs from_c(const pagewarp_find_prefixes_args* given) {
+  const auto args = completed(given, pagewarp_find_prefixes_defaults(), "find_prefixes");
+  return {.prefixes = from_c(args.prefixes),
+          .page_table = from_c(args.page_table),
+          .seqused_k = from_c(args.seqused_k),
+          .cu_seqlens_q = from_c(args.cu_seqlens_q),
+          .cache_batch_idx = from_c(args.cache_batch_idx),
+          .page_size = args.page_size,
+          .queries = args.queries};
 }
 
 }  // namespace
@@ -122,4 +135,8 @@ pagewarp_status pagewarp_attention_backward(const pagewarp_attention_backward_ar
 
 pagewarp_status pagewarp_plan(const pagewarp_plan_args* args, void* stream) {
   return status_of([&] { plan(from_c(args), stream); });
+}
+
+pagewarp_status pagewarp_find_prefixes(const pagewarp_find_prefixes_args* args, void* stream) {
+  return status_of([&] { find_prefixes(from_c(args), stream); });
 }

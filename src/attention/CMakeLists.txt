@@ -6,12 +6,14 @@ target_sources(pagewarp_core PRIVATE
   cpu/plan.cpp
   cpu/row_state.cpp
   cpu/sparse.cpp
+  find_prefixes.cpp
   plan.cpp
   problem/arguments.cpp
   problem/backward_arguments.cpp
   problem/common_arguments.cpp
   problem/descale.cpp
   problem/sparse_arguments.cpp
+  schedule/cascade.cpp
   schedule/list_schedule.cpp
   schedule/schedule.cpp
   sm90/choice.cpp # Needs no CUDA, so that every build tests it.
@@ -32,6 +34,7 @@ if(PAGEWARP_CUDA)
     sm90/general/bfloat16.cu
     sm90/general/float16.cu
     sm90/general/float8.cu
+    sm90/planner/prefix_finder.cu
     sm90/planner/queue_planner.cu
     sm90/planner/start_hints.cu
     sm90/sparse.cpp

@@ -1,6 +1,4 @@
 // The entry point that plans a step: from its lengths to start hints, on their device.
-#include <algorithm>
-
 #include "attention/cpu/plan.hpp"
 #include "attention/problem/common_arguments.hpp"
 #include "attention/sm90/forward.hpp"
@@ -10,18 +8,6 @@
 
 namespace pagewarp {
 namespace {
-
-SequenceExtents query_extents(const PlanArgs& args, const Argument& lengths, int group) {
-  const int most = std::min(kMaxTokens, kMaxQueryRows / group);
-  if (const Argument offsets{"cu_seqlens_q", args.cu_seqlens_q}) {
-    offsets.require_shape({lengths.size(0) + 1}, "[batch + 1]");
-    return {.capacity = most, .packing = Packing::packed, .offsets = index_data(offsets, lengths)};
-  }
-  if (args.queries < 0 || args.queries > most) {
-    refuse("queries is ", args.queries, "; expected 0 to ", most);
-  }
-  return {.capacity = static_cast<int>(args.queries)};
-}
 
 /// Every KV head has as many stream-K blocks as the next, so one stands for them all.
 Problem lengths_and_mask(const PlanArgs& args, const Argument& lengths) {
@@ -41,7 +27,8 @@ Problem lengths_and_mask(const PlanArgs& args, const Argument& lengths) {
   }
   problem.group = Divisor(static_cast<int>(args.group_size));
   problem.k.heads = 1;
-  problem.queries = query_extents(args, lengths, problem.group.value());
+  problem.queries = step_queries({"cu_seqlens_q", args.cu_seqlens_q}, args.queries, lengths,
+                                 problem.group.value());
   problem.mask = make_mask(args.window, args.chunk);
   return problem;
 }

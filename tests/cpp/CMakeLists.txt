@@ -19,6 +19,7 @@ add_executable(pagewarp_host_tests
   attention/problem/indexing_test.cpp
   attention/problem/refusal_test.cpp
   attention/schedule/backward_queue_test.cpp
+  attention/schedule/cascade_test.cpp
   attention/schedule/list_schedule_test.cpp
   attention/schedule/planner_test.cpp
   attention/schedule/schedule_test.cpp

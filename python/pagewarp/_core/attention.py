@@ -44,6 +44,7 @@ def attention(
     tree_keys: int = 0,
     block_indices: Tensor | None = None,
     block_size: int = 0,
+    prefixes: Tensor | None = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v for each sequence of a batch.
 
@@ -102,6 +103,8 @@ def attention(
             of the other masks. -1 names none.
         block_size: Block b is this many of the sequence's slots, from b * block_size on, counting
             the left pad.
+        prefixes: From `pagewarp.find_prefixes`, on this step's page table. A batch of decoding
+            rows then reads each shared prefix once.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is

@@ -140,5 +140,10 @@ def _refuse_append(*_: object) -> None:
 
 
 register(ops.append_kv, _refuse_append)
-for _operator in ops.plan, ops.describe_attention, ops.attention_backward_workspace_bytes:
+for _operator in (
+    ops.plan,
+    ops.find_prefixes,
+    ops.describe_attention,
+    ops.attention_backward_workspace_bytes,
+):
     register(_operator, partial(run_below, _operator))  # Their results are integers.

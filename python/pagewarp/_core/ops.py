@@ -205,6 +205,7 @@ attention_backward_out = _operator("attention_backward_out")
 append_and_attend = _operator("append_and_attend", _fake_out_and_lse)
 append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
 append_kv = _operator("append_kv")
+find_prefixes = _operator("find_prefixes")
 grouped_mm = _operator("grouped_mm", _fake_product)
 grouped_mm_out = _operator("grouped_mm_out")
 grouped_mm_packed = _operator("grouped_mm_packed", _fake_packed_product)
@@ -241,6 +242,7 @@ MOE_GRADIENTS = "x", "gate_up", "down", "weights", "gate_up_bias", "down_bias"
 
 VERSION: str = bytes(torch.ops.pagewarp.version()).decode()
 PLAN_SIZE: int = torch.ops.pagewarp.plan_size()
+PREFIXES_SIZE: int = torch.ops.pagewarp.prefixes_size()
 
 
 def call(operator: Any, values: tuple[object, ...]) -> Any:
@@ -259,6 +261,15 @@ def call(operator: Any, values: tuple[object, ...]) -> Any:
         if refused:
             raise ValueError(reason) from None
         raise
+
+
+def call_writing_out(operator: Any, values: tuple[object, ...], result: str) -> None:
+    """As `call`, for an operator whose `out` C++ knows as `result`."""
+    try:
+        call(operator, values)
+    except ValueError as refusal:
+        name, reason = str(refusal).split(" ", 1)
+        raise ValueError(f"{'out' if name == result else name} {reason}") from None
 
 
 def why_no_gpu() -> str | None:

@@ -42,9 +42,5 @@ def plan(
     if out is None:
         out = seqused_k.new_empty(ops.PLAN_SIZE, dtype=torch.int32)
     sizes = queries, group_size, *ops.window_sides(window), chunk
-    try:
-        ops.call(ops.plan, (seqused_k, cu_seqlens_q, cache_leftpad, out, *sizes))
-    except ValueError as refusal:
-        name, reason = str(refusal).split(" ", 1)
-        raise ValueError(f"{'out' if name == 'plan' else name} {reason}") from None
+    ops.call_writing_out(ops.plan, (seqused_k, cu_seqlens_q, cache_leftpad, out, *sizes), "plan")
     return out

@@ -65,6 +65,7 @@ class ProblemBuilder {
     if (args_.sinks) read_sinks({"sinks", args_.sinks}, q_, problem_);
     read_scalars();
     if (args_.shared_prefix_len != 0) read_shared_prefix();
+    if (args_.prefixes) read_prefix_tree();
     read_scheduling();
     return problem_;
   }
@@ -303,6 +304,15 @@ class ProblemBuilder {
              ", a sequence's slots in page_table");
     }
     problem_.prefix.promised = static_cast<int>(keys);
+  }
+
+  void read_prefix_tree() {
+    if (!args_.page_table) refuse("prefixes is given with no page_table; expected paged keys");
+    if (problem_.batch > kMaxPrefixBatch) {
+      refuse("prefixes is given with ", problem_.batch, " sequences; expected at most ",
+             kMaxPrefixBatch);
+    }
+    problem_.prefix.tree = prefixes_data(args_.prefixes, q_);
   }
 
   void read_scheduling() {

@@ -70,6 +70,7 @@ Problem make_differentiable_problem(const AttentionArgs& forward, Output output)
   plain.shared_prefix_len = 0;
   plain.batch_invariant = false;
   plain.plan = {};
+  plain.prefixes = {};
   const Problem problem = make_problem(plain, output);
   require_backward_kernel({"k", forward.k});
   require_backward_kernel({"v", forward.v});

@@ -88,4 +88,22 @@ int32_t* plan_data(const Tensor& plan, const Argument& model) {
   return index_data(hints, model);
 }
 
+PrefixTree* prefixes_data(const Tensor& prefixes, const Argument& model) {
+  static_assert(sizeof(PrefixTree) <= kPrefixesSize * sizeof(int32_t));
+  const Argument tree("prefixes", prefixes);
+  tree.require_shape({kPrefixesSize}, "[kPrefixesSize]");
+  return reinterpret_cast<PrefixTree*>(index_data(tree, model));
+}
+
+SequenceExtents step_queries(const Argument& offsets, int64_t queries, const Argument& lengths,
+                             int group) {
+  const int most = std::min(kMaxTokens, kMaxQueryRows / group);
+  if (offsets) {
+    offsets.require_shape({lengths.size(0) + 1}, "[batch + 1]");
+    return {.capacity = most, .packing = Packing::packed, .offsets = index_data(offsets, lengths)};
+  }
+  if (queries < 0 || queries > most) refuse("queries is ", queries, "; expected 0 to ", most);
+  return {.capacity = static_cast<int>(queries)};
+}
+
 }  // namespace pagewarp

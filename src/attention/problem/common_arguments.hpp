@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "attention/problem/problem.hpp"
+#include "attention/problem/prefixes.hpp"
 #include "pagewarp/attention.hpp"
 #include "runtime/argument.hpp"
 
@@ -31,5 +31,13 @@ LseTensor as_lse(const Argument& lse, const Argument& q);
 
 /// As `index_data` for a plan, whose shape it also checks.
 int32_t* plan_data(const Tensor& plan, const Argument& model);
+
+/// The same for a prefix tree.
+PrefixTree* prefixes_data(const Tensor& prefixes, const Argument& model);
+
+/// The queries of a call that sees a step's `lengths` and not its tensors: packed at `offsets`, or
+/// else `queries` for each sequence.
+SequenceExtents step_queries(const Argument& offsets, int64_t queries, const Argument& lengths,
+                             int group);
 
 }  // namespace pagewarp

@@ -65,6 +65,8 @@ struct TreeMask {
   }
 };
 
+struct PrefixTree;
+
 /// Keys that all sequences have in common, which cascade attention reads once for the batch. A
 /// first pass attends to them with all the batch's query rows as one sequence, and the main pass
 /// goes on from its states.
@@ -72,6 +74,8 @@ struct SharedPrefix {
   int promised = 0;  ///< As the caller gave it. A sequence with fewer earlier keys shares nothing.
   int keys = 0;      ///< The part that the first pass takes, as `with_usable_prefix` settles it.
   bool is_this_pass = false;
+  /// Several prefixes, as found on the device, with any contents. See schedule/cascade.hpp.
+  const PrefixTree* tree = nullptr;
 };
 
 struct Problem {

@@ -52,16 +52,6 @@ PAGEWARP_HOST_DEVICE int sequence_count(const Problem& problem) {
   return problem.batch + (problem.queries.packing == Packing::packed ? 2 : 0);
 }
 
-namespace detail {
-
-PAGEWARP_HOST_DEVICE Sequence read_padding(const Problem& problem, bool leading) {
-  const int total = problem.queries.capacity;
-  const int edge = clamped(problem.queries.offsets[leading ? 0 : problem.batch], 0, total);
-  Sequence sequence{};
-  sequence.queries = leading ? Extent{0, 0, edge} : Extent{edge, 0, total - edge};
-  return sequence;
-}
-
 PAGEWARP_HOST_DEVICE Sequence read_entry(const Problem& problem, int index) {
   int cache_row = problem.keys.packing == Packing::packed ? 0 : index;
   if (problem.cache_batch_idx != nullptr) cache_row = problem.cache_batch_idx[index];
@@ -72,6 +62,16 @@ PAGEWARP_HOST_DEVICE Sequence read_entry(const Problem& problem, int index) {
           .cache_row = cached ? cache_row : 0,
           .key_offset = keys.offset,
           .keys = cached ? keys.length : 0};
+}
+
+namespace detail {
+
+PAGEWARP_HOST_DEVICE Sequence read_padding(const Problem& problem, bool leading) {
+  const int total = problem.queries.capacity;
+  const int edge = clamped(problem.queries.offsets[leading ? 0 : problem.batch], 0, total);
+  Sequence sequence{};
+  sequence.queries = leading ? Extent{0, 0, edge} : Extent{edge, 0, total - edge};
+  return sequence;
 }
 
 /// All query rows, against the prefix as the first sequence that follows it has it.
@@ -94,7 +94,7 @@ PAGEWARP_HOST_DEVICE Sequence read_prefix(const Problem& problem) {
 
 PAGEWARP_HOST_DEVICE Sequence read_sequence(const Problem& problem, int index) {
   if (problem.prefix.is_this_pass) return detail::read_prefix(problem);
-  return index < problem.batch ? detail::read_entry(problem, index)
+  return index < problem.batch ? read_entry(problem, index)
                                : detail::read_padding(problem, index == problem.batch);
 }
 

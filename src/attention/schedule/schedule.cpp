@@ -13,8 +13,6 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kStateBudget = 63 * kMiB;
 /// The part of it that a prefix may take. The rest is what stream-K needs at the widest head.
 constexpr int64_t kPrefixBudget = 24 * kMiB;
-/// Past that budget, a prefix is still shared by sequences of up to this many queries on average.
-constexpr int kPrefixTokensPerSequence = 8;
 
 /// Enough for one sequence to fill a GPU, without a second round on 128 SMs or more.
 constexpr int kSegmentsOfAllHeads = 128;
@@ -78,10 +76,11 @@ PagedTensor as_one_page(PagedTensor tensor) {
 int expected_rows(const Problem& problem) {
   const int possible = possible_rows(problem);
   if (problem.prefix.is_this_pass || problem.queries.packing != Packing::packed) return possible;
-  // No more tokens than sequences is a step of plain decoding, whatever the hint allows for.
-  if (problem.q.page_size <= problem.batch) return problem.group.value();
-  if (problem.max_queries == 0) return possible;
-  return std::min(problem.max_queries, problem.q.page_size) * problem.group.value();
+  if (problem.max_queries > 0) {
+    return std::min(problem.max_queries, problem.q.page_size) * problem.group.value();
+  }
+  // No more tokens than sequences is likely a step of plain decoding.
+  return problem.q.page_size <= problem.batch ? problem.group.value() : possible;
 }
 
 bool expects_equal_queries(const Problem& problem) {
@@ -135,13 +134,14 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int cluster
   return schedule;
 }
 
+bool prefix_is_same_for_all(const Problem& problem) {
+  return problem.mask.left == Mask::kUnbounded && !problem.mask.chunked &&
+         problem.keys.left_pad == nullptr && !problem.batch_invariant &&
+         problem.q_descale.entry_stride == 0 && problem.k_descale.entry_stride == 0 &&
+         problem.v_descale.entry_stride == 0;
+}
+
 Problem with_usable_prefix(const Problem& problem, int block_keys) {
-  // Each of these makes the prefix's keys, or a row's bits, depend on the sequence.
-  const bool same_for_all = problem.mask.left == Mask::kUnbounded && !problem.mask.chunked &&
-                            problem.keys.left_pad == nullptr && !problem.batch_invariant &&
-                            problem.q_descale.entry_stride == 0 &&
-                            problem.k_descale.entry_stride == 0 &&
-                            problem.v_descale.entry_stride == 0;
   const int64_t tokens = problem.q.tokens();
   const int64_t states = tokens * problem.q.heads;
   const bool fits =
@@ -149,7 +149,7 @@ Problem with_usable_prefix(const Problem& problem, int block_keys) {
       (tokens <= int64_t{kPrefixTokensPerSequence} * problem.batch && states <= kMaxQueryRows);
 
   Problem usable = problem;
-  if (same_for_all && fits && problem.batch > 1) {
+  if (prefix_is_same_for_all(problem) && fits && problem.batch > 1) {
     usable.prefix.keys = problem.prefix.promised / block_keys * block_keys;
   }
   return usable;

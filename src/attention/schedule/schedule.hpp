@@ -132,6 +132,12 @@ int expected_rows(const Problem& problem);
 /// Whether all are expected to have that many.
 bool expects_equal_queries(const Problem& problem);
 
+/// Past their budget, the states of a shared prefix may take this many tokens' for each sequence.
+inline constexpr int kPrefixTokensPerSequence = 8;
+
+/// False if an option makes a prefix's keys, or a row's bits, depend on the sequence.
+bool prefix_is_same_for_all(const Problem& problem);
+
 /// Rounds the prefix down to whole blocks, or drops it where sharing cannot be right or cannot pay.
 /// Schedule only what this returns.
 Problem with_usable_prefix(const Problem& problem, int block_keys);

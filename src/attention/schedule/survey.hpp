@@ -2,6 +2,7 @@
 // which each works out its own stream-K range.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include "attention/schedule/stream_k.hpp"
@@ -20,7 +21,8 @@ struct Survey {
             QueueLoad::of(problem, schedule, sequence).cost()};
   }
 
-  PAGEWARP_HOST_DEVICE static Survey of(const Problem& problem, const Schedule& schedule, int index,
+  template <std::derived_from<Problem> Batch>
+  PAGEWARP_HOST_DEVICE static Survey of(const Batch& problem, const Schedule& schedule, int index,
                                         int hint) {
     Survey survey = of(problem, schedule, read_sequence(problem, index));
     if (index < hint) survey.before_hint = survey.stream_k_blocks;

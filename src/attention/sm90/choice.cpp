@@ -109,6 +109,12 @@ Row row_for(const Problem& problem) {
            .splits_per_block = kSplitsPerBlock}};
 }
 
+Cascade cascade_on(const Problem& problem, Kernel kernel, int shape, const Schedule& schedule,
+                   int ctas) {
+  if (kernel != Kernel::decode) return {};
+  return make_cascade(problem, schedule, decode::kShapes.at(shape).shared_rows(), ctas);
+}
+
 std::string describe_work(const Choice& choice) {
   const auto widths = [](int keys, int values) {
     return ", widths " + std::to_string(keys) + "/" + std::to_string(values);
@@ -133,7 +139,26 @@ std::string describe_work(const Choice& choice) {
 
 int prefix_block_keys(const Problem& problem) { return general_row(problem).tiling.keys; }
 
-Tiling plain_tiling(const Problem& problem) { return row_for(problem).tiling; }
+size_t most_state_bytes(const Problem& problem) {
+  size_t bytes = 0;
+  const auto make_room_for = [&](int hint) {
+    Problem hinted = problem;
+    hinted.max_queries = hint;
+    for_each_pass(hinted, prefix_block_keys(hinted), [&](const Problem& pass) {
+      const Row row = row_for(pass);
+      const Schedule schedule = make_schedule(pass, row.tiling, 1);
+      bytes = std::max({bytes, schedule.state_bytes(),
+                        cascade_on(pass, row.kernel, row.index, schedule, 1).bytes(pass)});
+    });
+  };
+  make_room_for(kMaxTokens);
+  if (problem.prefix.tree != nullptr) make_room_for(1);
+  return bytes;
+}
+
+Cascade cascade_for(const Problem& problem, const Choice& choice) {
+  return cascade_on(problem, choice.kernel, choice.shape, choice.schedule, choice.sms);
+}
 
 Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission) {
   int sms = std::min(hardware.sms - margin, kMaxSms);

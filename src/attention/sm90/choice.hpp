@@ -3,10 +3,11 @@
 // widths alone.
 #pragma once
 
+#include <cstddef>
 #include <string>
 
 #include "attention/problem/problem.hpp"
-#include "attention/schedule/schedule.hpp"
+#include "attention/schedule/cascade.hpp"
 #include "attention/sm90/common/kernel_choice.hpp"
 #include "runtime/launch.hpp"
 
@@ -15,11 +16,14 @@ namespace pagewarp::gpu::fwd {
 /// A shared prefix is cut to whole blocks of this many keys: the general kernel's.
 int prefix_block_keys(const Problem& problem);
 
-/// The tiles of the kernel for a pass, with no cluster, head group or cache.
-Tiling plain_tiling(const Problem& problem);
+/// Room for every route that a hint can choose, so that one workspace serves any step of a shape.
+size_t most_state_bytes(const Problem& problem);
 
 /// `margin` is less than the SMs.
 Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission);
+
+/// It has no tree where the choice shares no prefixes.
+Cascade cascade_for(const Problem& problem, const Choice& choice);
 
 std::string describe(const Choice& choice);
 

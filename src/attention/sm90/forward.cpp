@@ -1,7 +1,5 @@
 #include "attention/sm90/forward.hpp"
 
-#include <algorithm>
-
 #include "attention/sm90/choice.hpp"
 #include "attention/sm90/common/split_merge.hpp"
 #include "attention/sm90/decode/launch.hpp"
@@ -15,12 +13,13 @@ namespace {
 void attend(const fwd::Call& call) {
   using namespace fwd;
   const bool decodes = call.choice.kernel == Kernel::decode;
+  const Cascade cascade = cascade_for(call.problem, call.choice);
   if (call.problem.fp8_queries) {
-    decodes ? decode::launch_float8(call) : general::launch_float8(call);
+    decodes ? decode::launch_float8(call, cascade) : general::launch_float8(call);
   } else if (call.problem.dtype == DType::bfloat16) {
-    decodes ? decode::launch_bfloat16(call) : general::launch_bfloat16(call);
+    decodes ? decode::launch_bfloat16(call, cascade) : general::launch_bfloat16(call);
   } else {
-    decodes ? decode::launch_float16(call) : general::launch_float16(call);
+    decodes ? decode::launch_float16(call, cascade) : general::launch_float16(call);
   }
 }
 
@@ -32,16 +31,14 @@ void find_start_hints(const Problem& problem, int32_t* hints, const Launch& laun
   launch_start_hints(problem, hints, static_cast<cudaStream_t>(launch.stream));
 }
 
+void find_prefixes(const Problem& problem, PrefixTree* tree, const Launch& launch) {
+  hopper_hardware(launch.device);
+  const CurrentDevice current(launch.device);
+  launch_prefix_finder(problem, tree, static_cast<cudaStream_t>(launch.stream));
+}
+
 size_t forward_workspace_bytes(const Problem& problem) {
-  // Room for every route that a hint can choose, so that one workspace serves any step of a shape.
-  Problem unhinted = problem;
-  unhinted.max_queries = 0;
-  size_t state_bytes = 0;
-  for_each_pass(unhinted, fwd::prefix_block_keys(unhinted), [&](const Problem& pass) {
-    state_bytes =
-        std::max(state_bytes, make_schedule(pass, fwd::plain_tiling(pass), 1).state_bytes());
-  });
-  return DevicePlan::bytes(problem, state_bytes);
+  return DevicePlan::bytes(problem, fwd::most_state_bytes(problem));
 }
 
 void forward(const Problem& problem, const Launch& launch) {
@@ -65,7 +62,9 @@ std::string describe_forward(const Problem& problem, const Launch& launch) {
   const Hardware hardware = hardware_for(launch);
   std::string text;
   for_each_pass(problem, fwd::prefix_block_keys(problem), [&](const Problem& pass) {
-    text += fwd::describe(fwd::choose(pass, hardware, launch.sm_margin, Submission::eager));
+    const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin, Submission::eager);
+    text += fwd::describe(choice);
+    if (fwd::cascade_for(pass, choice).tree != nullptr) text += ", with shared prefixes";
     if (pass.prefix.is_this_pass) text += " on the shared prefix; then ";
   });
   return text;

@@ -14,6 +14,9 @@ namespace pagewarp::gpu {
 /// mask.
 void find_start_hints(const Problem& problem, int32_t* hints, const Launch& launch);
 
+/// Enqueues the kernel that writes `tree`. The problem needs only its lengths and page table.
+void find_prefixes(const Problem& problem, PrefixTree* tree, const Launch& launch);
+
 size_t forward_workspace_bytes(const Problem& problem);
 
 /// Enqueues the planner and the kernel. Refuses a GPU that is not Hopper, and a margin that leaves

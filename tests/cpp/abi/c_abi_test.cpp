@@ -159,6 +159,37 @@ TEST(CAbi, Plans) {
   EXPECT_TRUE(is_refused(pagewarp_plan(&args, nullptr), "group_size is 0"));
 }
 
+TEST(CAbi, FindsPrefixes) {
+  std::vector<int32_t> pages{7, 3, 1, 7, 3, 2, 5, 6, 4};
+  const HostTensor used(std::vector{1500, 1500, 1500});
+  const HostTensor rows(std::vector{2, 1, 0});
+  const Tensor table = Tensor::contiguous(pages.data(), DType::int32, kCpu, {3, 3});
+  std::vector<int32_t> from_cpp(kPrefixesSize);
+  std::vector<int32_t> from_c(PAGEWARP_PREFIXES_SIZE);
+  const auto view = [](auto& tree) {
+    return Tensor::contiguous(tree.data(), DType::int32, kCpu, {kPrefixesSize});
+  };
+  find_prefixes({.prefixes = view(from_cpp),
+                 .page_table = table,
+                 .seqused_k = used.view(),
+                 .cache_batch_idx = rows.view(),
+                 .page_size = 512});
+
+  pagewarp_find_prefixes_args args = pagewarp_find_prefixes_defaults();
+  args.prefixes = to_c(view(from_c));
+  args.page_table = to_c(table);
+  args.seqused_k = to_c(used.view());
+  args.cache_batch_idx = to_c(rows.view());
+  EXPECT_TRUE(is_refused(pagewarp_find_prefixes(&args, nullptr), "page_size is 0"));
+  args.page_size = 512;
+  ASSERT_EQ(pagewarp_find_prefixes(&args, nullptr), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_EQ(from_c, from_cpp);
+  args.queries = -1;
+  EXPECT_TRUE(is_refused(pagewarp_find_prefixes(&args, nullptr), "queries is -1"));
+  args.cu_seqlens_q = args.seqused_k;
+  EXPECT_TRUE(is_refused(pagewarp_find_prefixes(&args, nullptr), "cu_seqlens_q has shape [3]"));
+}
+
 /// Row r holds `first` + r * `step`, plus its column times `slope`.
 HostTensor ramp(HostTensor::Index shape, double first, double step, double slope) {
   HostTensor tensor(DType::float32, shape);

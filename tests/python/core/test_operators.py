@@ -98,6 +98,12 @@ def planning(device):
     return {"seqused_k": used, "out": pagewarp.plan(used), "queries": 1, "group_size": 2}
 
 
+def finding_prefixes(device):
+    given = {"page_table": int32([[4, 1], [4, 2]], device), "seqused_k": int32([600, 900], device)}
+    out = pagewarp.find_prefixes(**given, page_size=512)
+    return given | {"out": out * 0, "page_size": 512, "queries": 1}
+
+
 def selecting(device):
     call = Selection(device, ((2, 70), (1, 5)), 8)
     return call.arguments | {"out": call.run() * 0}
@@ -152,8 +158,10 @@ CASES = {
     "moe_for_backward": tracked(routing_plain, "x", "down"),
     "moe_out": routing,
     "pack_experts": packing,
+    "find_prefixes": finding_prefixes,
     "plan": planning,
     "plan_size": nothing,
+    "prefixes_size": nothing,
     "refuse_backward": an_unused_result,
     "select_keys": selecting,
     "select_keys_out": selecting,

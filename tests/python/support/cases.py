@@ -43,6 +43,7 @@ class Case:
     sm_margin: int = 0
     max_seqlen_q: int = 0
     shared_prefix_len: int = 0
+    families: tuple = ()  # (sequences, first keys that they share), for `find_prefixes` to find
     batch_invariant: bool = False
     seed: int = 0
 
@@ -65,9 +66,10 @@ class Case:
         return max(0, by_window, by_chunk)
 
     def sharers(self):
-        """The sequences that begin with the shared prefix. Shorter ones have keys of their own."""
+        """(sequences, keys) of each prefix, shortest first. Shorter sequences share nothing."""
         prefix = self.shared_prefix_len
-        return [n for n, (q, k) in enumerate(self.lengths) if prefix and q and k - q >= prefix]
+        told = [n for n, (q, k) in enumerate(self.lengths) if prefix and q and k - q >= prefix]
+        return sorted([*self.families, *[(told, prefix)] * bool(told)], key=lambda pair: pair[1])
 
     def draw(self, device, dtype):
         """Random q, k and v with the sequences one after another. The layout has no part in it."""
@@ -129,10 +131,10 @@ class Call:
         self.values = values or case.draw(device, dtype)
         self.query_counts, self.key_counts = map(list, zip(*case.lengths, strict=True))
         self.random = random.Random(case.seed)
-        for keys in self.values[1:]:
-            prefixes = [keys.split(self.key_counts)[n] for n in case.sharers()]
-            for prefix in prefixes[1:]:
-                prefix[: case.shared_prefix_len] = prefixes[0][: case.shared_prefix_len]
+        for keys, (sharers, length) in itertools.product(self.values[1:], case.sharers()):
+            first, *others = (keys.split(self.key_counts)[n] for n in sharers)
+            for other in others:
+                other[:length] = first[:length]
         if case.sinks:
             sinks_dtype = torch.float32 if case.sinks == "float32" else dtype
             sinks = 3 * randn(case.heads[0], device=device, dtype=sinks_dtype, seed=case.seed + 99)
@@ -143,6 +145,8 @@ class Call:
         self.arguments = self.options | {name: getattr(case, name) for name in names}
         self._place_queries()
         self._place_keys()
+        if case.families:
+            self.arguments["prefixes"] = self.find_prefixes()
         if case.descales:
             self.arguments |= zip(DESCALES, case.draw_descales(device), strict=True)
         if case.tree:
@@ -169,6 +173,18 @@ class Call:
         if self.case.strides == "head_major":
             indices = indices.transpose(-2, -3).contiguous().transpose(-2, -3)
         self.arguments |= {"block_indices": indices, "block_size": size}
+
+    def find_prefixes(self, **options):
+        given = self.arguments
+        return pagewarp.find_prefixes(
+            given["page_table"],
+            given["seqused_k"],
+            self.case.keys,
+            cu_seqlens_q=given.get("cu_seqlens_q"),
+            cache_batch_idx=given.get("cache_batch_idx"),
+            queries=max(self.query_counts),
+            **options,
+        )
 
     def run(self, **changes):
         return pagewarp.attention(**self.arguments | changes)
@@ -324,8 +340,8 @@ class Call:
         """Passes a shuffled table for the virtual `slots`. Returns the pool's shape and slots."""
         size = self.case.keys
         owners = torch.arange(shape[0] * shape[1] // size).view(shape[0], -1)
-        if sharers := [rows[n] for n in self.case.sharers()]:
-            shared = self.case.shared_prefix_len // size
+        for sequences, length in self.case.sharers():
+            sharers, shared = [rows[n] for n in sequences], length // size
             owners[sharers, :shared] = owners[sharers[0], :shared].clone()
         entries, entry_of_slot = owners.view(-1)[slots // size].unique(return_inverse=True)
         pages = len(entries) + 2

@@ -51,7 +51,21 @@ PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& sta
   }
 }
 
-/// All four lanes of a row store its total, so that a thread only ever reads back its own stores.
+/// Of the thread's row `r`. All four lanes of a row store its total, so that a thread only ever
+/// reads back its own stores.
+template <int kFirstColumn, int kWidth>
+PAGEWARP_DEVICE void write_row_state(const States& states, int state, bool used, int r,
+                                     const Accumulator<kWidth>& output, RowTotal total) {
+  auto* own = reinterpret_cast<float2*>(states.sums(state) + kFirstColumn +
+                                        fresh_lane_index() % kQuadThreads * 2);
+  ptx::store_if(used && kFirstColumn == 0, states.total(state), {total.reference, total.sum});
+  PAGEWARP_UNROLL
+  for (int c = 0; c < output.kColumnsPerThread; c += 2) {
+    ptx::store_if(used && kFirstColumn + c * kQuadThreads < states.width, own + 2 * c,
+                  {output(r, c), output(r, c + 1)});
+  }
+}
+
 template <int kFirstColumn, int kWidth>
 PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
                                   const WorkItem& item, int first_row,
@@ -61,16 +75,7 @@ PAGEWARP_DEVICE void write_states(const Problem& problem, const States& states,
   for (int r = 0; r < kRowsPerThread; ++r) {
     const int row = first_row + fresh_fragment_row(r);
     const bool used = row < item.used_rows(problem);
-    const int state = item.result_state + row;
-    auto* own = reinterpret_cast<float2*>(states.sums(state) + kFirstColumn +
-                                          fresh_lane_index() % kQuadThreads * 2);
-    ptx::store_if(used && kFirstColumn == 0, states.total(state),
-                  {totals.of[r].reference, totals.of[r].sum});
-    PAGEWARP_UNROLL
-    for (int c = 0; c < output.kColumnsPerThread; c += 2) {
-      ptx::store_if(used && kFirstColumn + c * kQuadThreads < states.width, own + 2 * c,
-                    {output(r, c), output(r, c + 1)});
-    }
+    write_row_state<kFirstColumn>(states, item.result_state + row, used, r, output, totals.of[r]);
   }
 }
 

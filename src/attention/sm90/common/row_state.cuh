@@ -61,6 +61,12 @@ class Fold {
     return fmaf(earlier, earlier_weight_, __fmul_rn(later, later_weight_));
   }
 
+  PAGEWARP_DEVICE float4 operator()(float4 earlier, float4 later) const {
+    const Fold& fold = *this;
+    return {fold(earlier.x, later.x), fold(earlier.y, later.y), fold(earlier.z, later.z),
+            fold(earlier.w, later.w)};
+  }
+
  private:
   float earlier_weight_;
   float later_weight_;

@@ -51,17 +51,19 @@ PAGEWARP_DEVICE Part fold_splits(const States& states, int state, int stride, in
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const Fold fold = from_lane(own_fold, i);
-      const auto& [x, y, z, w] = loaded[i];
-      float4& so_far = result.sums;
-      so_far = {fold(so_far.x, x), fold(so_far.y, y), fold(so_far.z, z), fold(so_far.w, w)};
+      result.sums = fold(result.sums, loaded[i]);
       result.total.sum = fold(result.total.sum, from_lane(own.y, i));
     }
   }
   return result;
 }
 
+}  // namespace detail
+
+/// Writes a lane's four columns of a row, and with the first of them its LSE.
 template <class T>
-PAGEWARP_DEVICE void finish(const Problem& problem, QueryRow place, int column, const Part& part) {
+PAGEWARP_DEVICE void finish_columns(const Problem& problem, QueryRow place, int column,
+                                    const detail::Part& part) {
   const RowResult result = finish_row<T>(problem, part.total, place.head);
   if (column == 0 && problem.lse.data != nullptr)
     problem.lse.at(place.slot, place.head) = result.lse;
@@ -71,8 +73,6 @@ PAGEWARP_DEVICE void finish(const Problem& problem, QueryRow place, int column, 
   *reinterpret_cast<uint2*>(problem.out.row(place.slot, place.head) + column * sizeof(T)) = {
       pair(part.sums.x, part.sums.y), pair(part.sums.z, part.sums.w)};
 }
-
-}  // namespace detail
 
 inline constexpr int kMergeLaneColumns = 4;
 inline constexpr int kMergeColumns = kWarpThreads * kMergeLaneColumns;
@@ -88,7 +88,7 @@ PAGEWARP_DEVICE void merge_columns(const Problem& problem, const States& states,
       detail::fold_splits<kBatch>(states, merge.first_state + row, merge.stride, splits, column);
   if (column >= states.width) return;
   if (item.result_state == kNoState) {
-    detail::finish<T>(problem, item.locate(problem, row), column, part);
+    finish_columns<T>(problem, item.locate(problem, row), column, part);
   } else {
     const int state = item.result_state + row;
     *reinterpret_cast<float4*>(states.sums(state) + column) = part.sums;

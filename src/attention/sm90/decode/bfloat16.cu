@@ -2,6 +2,8 @@
 
 namespace pagewarp::gpu::fwd::decode {
 
-void launch_bfloat16(const Call& call) { launch<__nv_bfloat16>(call); }
+void launch_bfloat16(const Call& call, const Cascade& cascade) {
+  launch<__nv_bfloat16>(call, cascade);
+}
 
 }  // namespace pagewarp::gpu::fwd::decode

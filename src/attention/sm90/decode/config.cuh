@@ -25,6 +25,7 @@ template <class Query_, int kShapeIndex>
 struct Config {
   static constexpr Shape kShape = kShapes[kShapeIndex];
   static constexpr bool kFp8Cache = kShape.cache == Cache::fp8;
+  static constexpr bool kTallSharedTiles = kShape.has_tall_shared_tiles();
 
   using Query = Query_;
   using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;

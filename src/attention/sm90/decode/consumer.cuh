@@ -6,7 +6,6 @@
 #pragma once
 
 #include "attention/sm90/decode/config.cuh"
-#include "attention/sm90/decode/output.cuh"
 #include "attention/sm90/decode/products.cuh"
 #include "attention/sm90/decode/softmax.cuh"
 #include "attention/sm90/producer/loaded_tiles.cuh"
@@ -28,9 +27,10 @@ class Consumer {
         keys_(params, shared.keys, shared.key_pipeline),
         values_(params, shared.values, shared.value_pipeline) {}
 
-  /// `mask(scores, block)` is called for all but the item's `unmasked_blocks`.
-  template <class Mask>
-  PAGEWARP_DEVICE void attend(const WorkItem& item, Mask mask) {
+  /// `mask(scores, block)` is called for all but the item's `unmasked_blocks`, and
+  /// `write(output, totals)` at the end.
+  template <class Mask, class Write>
+  PAGEWARP_DEVICE void attend(const WorkItem& item, Mask mask, Write write) {
     const int query_stage = queries_.wait();
     fence_tile_writes();
     const Scales scales = scales_of(query_stage);
@@ -54,8 +54,12 @@ class Consumer {
       for_each_value<kOutputSlabs>(
           [&](int slab, int r, int c) { output[slab](r, c) *= scales.item.values; });
     }
-    write_output<Config>(params_, item, output, softmax.totals());
+    write(output, softmax.totals());
   }
+
+  /// For a loop of another kind, between two items.
+  PAGEWARP_DEVICE auto& keys() { return keys_; }
+  PAGEWARP_DEVICE auto& values() { return values_; }
 
  private:
   struct Scales {

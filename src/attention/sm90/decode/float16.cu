@@ -2,6 +2,6 @@
 
 namespace pagewarp::gpu::fwd::decode {
 
-void launch_float16(const Call& call) { launch<__half>(call); }
+void launch_float16(const Call& call, const Cascade& cascade) { launch<__half>(call, cascade); }
 
 }  // namespace pagewarp::gpu::fwd::decode

@@ -2,6 +2,6 @@
 
 namespace pagewarp::gpu::fwd::decode {
 
-void launch_float8(const Call& call) { launch<Fp8>(call); }
+void launch_float8(const Call& call, const Cascade& cascade) { launch<Fp8>(call, cascade); }
 
 }  // namespace pagewarp::gpu::fwd::decode

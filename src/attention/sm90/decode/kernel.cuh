@@ -10,10 +10,9 @@
 #include "attention/sm90/common/split_merge_last_cta.cuh"
 #include "attention/sm90/decode/barriers.cuh"
 #include "attention/sm90/decode/config.cuh"
-#include "attention/sm90/decode/consumer.cuh"
+#include "attention/sm90/decode/empty_rows.cuh"
 #include "attention/sm90/decode/launch.hpp"
-#include "attention/sm90/decode/mask.cuh"
-#include "attention/sm90/decode/queries.cuh"
+#include "attention/sm90/decode/prefixes.cuh"
 #include "attention/sm90/producer/head_start.cuh"
 #include "attention/sm90/producer/kv_loader.cuh"
 #include "attention/sm90/producer/range_finder.cuh"
@@ -25,16 +24,17 @@ namespace pagewarp::gpu::fwd::decode {
 
 /// The call as the host has planned it, but with constants wherever this kernel knows them. A small
 /// call spends most of its time in the planning code, and the compiler can then drop much of that.
-template <class Config>
+template <class Config, class Prefixes>
 struct KnownCall {
-  Problem problem;
+  OwnKeys problem;
   Schedule schedule;
 
-  PAGEWARP_DEVICE explicit KnownCall(const Params& params)
-      : problem(params.problem), schedule(params.schedule) {
+  PAGEWARP_DEVICE explicit KnownCall(const CascadeParams& params)
+      : problem{params.problem, params.cascade}, schedule(params.schedule) {
     constexpr Divisor kBlockKeys(Config::kShape.block_keys);
     constexpr Divisor kClusterRows(kTileRows);
     problem.batch_invariant = false;
+    if constexpr (!Prefixes::kHasTree) problem.cascade.tree = nullptr;
     schedule.route = Route::stream_k;
     schedule.tiling.rows = kTileRows;
     schedule.tiling.cluster_size = 1;
@@ -43,58 +43,83 @@ struct KnownCall {
   }
 };
 
-template <class Config>
-PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared, int warp) {
+template <class Config, class Prefixes>
+struct KernelMemory : SharedMemory<Config> {
+  Prefixes prefixes;
+};
+
+template <class Config, class Prefixes>
+PAGEWARP_DEVICE void produce(const CascadeParams& params, KernelMemory<Config, Prefixes>& shared,
+                             int warp) {
+  WorkQueue& queue = shared.queue;
   if (warp == 0) {
-    const KnownCall<Config> call(params);
-    TileScheduler(call.problem, call.schedule, params.plan, shared.queue).run_stream_k();
+    const KnownCall<Config, Prefixes> call(params);
+    TileScheduler(call.problem, call.schedule, params.plan, queue).run_stream_k([&](auto& writer) {
+      shared.prefixes.schedule(params, queue, writer);
+    });
+    shared.prefixes.redirect(params, queue.range.edges);
+    // From the last CTA down, since those are the ones that may have no range.
+    write_empty_rows<typename Config::Out>(params.problem, gridDim.x - 1 - blockIdx.x, gridDim.x);
   } else if (warp == 1) {
-    load_queries(params.problem, shared);
+    QueryLoader<Config> loader(params.problem, shared);
+    queue.for_each(
+        [&](const QueuedItem& item) { shared.prefixes.load_queries(params, queue, item, loader); });
   } else if (warp == 2) {
-    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue);
+    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, queue);
   } else {
-    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline,
-                                         shared.queue);
+    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline, queue);
   }
 }
 
-template <class Config>
+/// `Prefixes` is `NoPrefixes` or `FoundPrefixes`.
+template <class Config, class Prefixes>
 __global__ void __launch_bounds__(kThreads, kRoles.ctas_per_sm)
-    decode_kernel(const __grid_constant__ Params params) {
-  auto& shared = shared_memory<SharedMemory<Config>>();
+    decode_kernel(const __grid_constant__ CascadeParams params) {
+  auto& shared = shared_memory<KernelMemory<Config, Prefixes>>();
   WorkQueue& queue = shared.queue;
   const auto prefetch = [&](const WorkItem& item, int part, int threads) {
     prefetch_keys<typename Config::Stored, Config::kShape.width, Config::kShape.block_keys>(
         params.problem, item, part, threads);
   };
 
-  set_up_cta<kThreads>(params, [&] { init_barriers(params, shared); });
-  const KnownCall<Config> call(params);
+  set_up_cta<kThreads>(params, [&] {
+    init_barriers<Config>(params, shared);
+    shared.prefixes.init();
+  });
+  const KnownCall<Config, Prefixes> call(params);
   RangeFinder(call.problem, call.schedule, queue).run([&](const WorkItem& likely_first) {
     prefetch(likely_first, 0, kThreads);
   });
 
+  // For shared tiles the consumer borrows registers that the producers need only to merge.
+  constexpr int kBorrowed = Prefixes::kHasTree ? Config::kShape.borrowed_registers : 0;
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kRoles.server_registers>();
+    ptx::shrink_registers<kRoles.server_registers - kBorrowed>();
     produce(params, shared, warp);
+    if constexpr (kBorrowed > 0) {
+      ptx::named_barrier_sync(Barriers::kWholeCta, kThreads);  // Or it would spin for them.
+      ptx::grow_registers<kRoles.server_registers>();
+    }
   } else {
-    ptx::grow_registers<kRoles.consumer_registers()>();
+    ptx::grow_registers<kRoles.consumer_registers() + kBorrowed>();
     // The loaders begin with what is in L2 by now, so memory needs more to do meanwhile.
     if (queue.range.has_first_item) {
       prefetch(queue.items[0], 1, kWarpgroupThreads);
     }
     Consumer<Config> consumer(params, shared);
-    queue.for_each([&](const WorkItem& item) {
-      consumer.attend(
-          item, [&](auto& scores, int block) { mask_range(scores, params.problem, item, block); });
-    });
+    queue.for_each(
+        [&](const QueuedItem& item) { shared.prefixes.attend(params, queue, item, consumer); });
+    if constexpr (kBorrowed > 0) {
+      ptx::shrink_registers<kRoles.consumer_registers()>();
+      ptx::named_barrier_sync(Barriers::kWholeCta, kThreads);
+    }
   }
-  merge_if_last<typename Config::Out, kLargeMergeBatch>(
-      params, queue.range.edges,
-      {.warp = uniform(fresh_thread_index() / kWarpThreads),
-       .warps = kThreads / kWarpThreads,
-       .barrier = Barriers::kWholeCta});
+  const Mergers mergers{.warp = uniform(fresh_thread_index() / kWarpThreads),
+                        .warps = kThreads / kWarpThreads,
+                        .barrier = Barriers::kWholeCta};
+  merge_if_last<typename Config::Out, kLargeMergeBatch>(params, queue.range.edges, mergers);
+  shared.prefixes.finish(params, queue.range.edges, mergers);
 }
 
 /// Two CTAs of one call would each get half of an SM's bandwidth, and finish late. So idle CTAs
@@ -107,18 +132,26 @@ inline Grid grid_for(const Call& call) {
           .shared_bytes = after_merge ? kSharedBytes + 1024 : 0};
 }
 
+template <class Config, class Prefixes>
+void launch_with(const Call& call, const Cascade& cascade) {
+  using Memory = KernelMemory<Config, Prefixes>;
+  using Tile = typename Config::CacheTile;
+  static_assert(sizeof(Memory) <= kSharedBytes);
+  auto* arrivals = reinterpret_cast<uint64_t*>(reinterpret_cast<char*>(call.plan.states) +
+                                               cascade.state_bytes(call.problem));
+  launch_with_shared<decode_kernel<Config, Prefixes>, Memory>(
+      grid_for(call), CascadeParams{make_params<Tile, Tile>(call), cascade, arrivals}, call.stream);
+}
+
 /// Instantiates every row of `kShapes` that takes queries of type `Query`, and launches the chosen
 /// one.
 template <class Query>
-void launch(const Call& call) {
+void launch(const Call& call, const Cascade& cascade) {
   with_row<kShapes.size()>(call.choice.shape, [&]<size_t kRow>() {
     if constexpr (sizeof(Query) == 2 || kShapes[kRow].cache == Cache::fp8) {
       using Chosen = Config<Query, kRow>;
-      using Tile = typename Chosen::CacheTile;
-      static_assert(sizeof(SharedMemory<Chosen>) <= kSharedBytes);
-      const Params params = make_params<Tile, Tile>(call);
-      launch_with_shared<decode_kernel<Chosen>, SharedMemory<Chosen>>(grid_for(call), params,
-                                                                      call.stream);
+      cascade.tree == nullptr ? launch_with<Chosen, NoPrefixes<Chosen>>(call, cascade)
+                              : launch_with<Chosen, FoundPrefixes<Chosen>>(call, cascade);
     }
   });
 }

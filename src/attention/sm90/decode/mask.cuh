@@ -9,6 +9,15 @@
 
 namespace pagewarp::gpu::fwd::decode {
 
+/// For rows that see all the item's keys.
+template <int kSlabs>
+PAGEWARP_DEVICE void mask_past_keys(Slab (&scores)[kSlabs], const WorkItem& item, int block) {
+  const int live = item.sequence.keys - block * kSlabs * kFragmentRows;
+  for_each_value<kSlabs>([&](int slab, int r, int c) {
+    if (slab * kFragmentRows + fresh_fragment_row(r) >= live) scores[slab](r, c) = -INFINITY;
+  });
+}
+
 template <int kSlabs>
 PAGEWARP_DEVICE void mask_range(Slab (&scores)[kSlabs], const Problem& problem,
                                 const WorkItem& item, int block) {

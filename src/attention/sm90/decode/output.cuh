@@ -8,39 +8,47 @@
 
 namespace pagewarp::gpu::fwd::decode {
 
+/// Calls `visit(sum, column)` for what the thread has of its query `c`.
+template <class Config, int kSlabs, class Visit>
+PAGEWARP_DEVICE void for_each_sum(Slab (&output)[kSlabs], int c, Visit visit) {
+  PAGEWARP_UNROLL
+  for (int i = 0; i < kSlabs * kRowsPerThread; ++i) {
+    const int slab = i / kRowsPerThread;
+    visit(output[slab](i % kRowsPerThread, c), output_column<Config>(slab, i % kRowsPerThread));
+  }
+}
+
+template <class Config, int kSlabs>
+PAGEWARP_DEVICE void write_state(const States& states, int state, bool used, int c,
+                                 Slab (&output)[kSlabs], RowTotal total) {
+  float* sums = states.sums(state);
+  ptx::store_if(used && fragment_row(0) == 0, states.total(state), {total.reference, total.sum});
+  for_each_sum<Config>(output, c, [&](float sum, int column) {
+    ptx::store_if(used && column < states.width, sums + column, sum);
+  });
+}
+
 /// Finishes the thread's query `c`. The whole warp makes the call.
 template <class Config, int kSlabs>
-PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int c,
-                                 Slab (&output)[kSlabs], RowTotal total) {
+PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int result_state,
+                                 int c, Slab (&output)[kSlabs], RowTotal total) {
   using Out = typename Config::Out;
   const Problem& problem = params.problem;
   const int row = fragment_column(c);
   const bool used = row < item.used_rows(problem);
   const bool writes_total = fragment_row(0) == 0;
-  const auto for_each_sum = [&](auto visit) {
-    PAGEWARP_UNROLL
-    for (int i = 0; i < kSlabs * kRowsPerThread; ++i) {
-      const int slab = i / kRowsPerThread;
-      visit(output[slab](i % kRowsPerThread, c), output_column<Config>(slab, i % kRowsPerThread));
-    }
-  };
 
   if (item.prior_state != kNoState) {
     const float* earlier = params.states.sums(prior_state_of(problem, item, row));
     const RowTotal prior = prior_total(problem, params.states, item, row);
     const Fold fold(prior.reference, total.reference);
     total = {fmaxf(prior.reference, total.reference), fold(prior.sum, total.sum)};
-    for_each_sum([&](float& sum, int column) { sum = fold(earlier[column], sum); });
+    for_each_sum<Config>(output, c,
+                         [&](float& sum, int column) { sum = fold(earlier[column], sum); });
   }
 
-  if (item.result_state != kNoState) {
-    const int state = item.result_state + row;
-    float* sums = params.states.sums(state);
-    ptx::store_if(used && writes_total, params.states.total(state), {total.reference, total.sum});
-    for_each_sum([&](float sum, int column) {
-      ptx::store_if(used && column < problem.out.width, sums + column, sum);
-    });
-    return;
+  if (result_state != kNoState) {
+    return write_state<Config>(params.states, result_state + row, used, c, output, total);
   }
 
   const bool reserved = row < item.reserved_rows(problem);
@@ -50,7 +58,7 @@ PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int
   ptx::store_if(reserved && writes_total && problem.lse.data != nullptr,
                 &problem.lse.at(place.slot, place.head), result.lse);
   auto* elements = reinterpret_cast<uint16_t*>(problem.out.row(place.slot, place.head));
-  for_each_sum([&](float sum, int column) {
+  for_each_sum<Config>(output, c, [&](float sum, int column) {
     // A NaN among an empty row's sums would survive the factor.
     const uint32_t rounded = ptx::pack<Out>(result.factor == 0 ? 0 : sum * result.factor, 0);
     ptx::store_if(reserved && column < problem.out.width, elements + column,
@@ -58,15 +66,16 @@ PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int
   });
 }
 
+/// `result_state` stands in for the item's.
 template <class Config, int kSlabs>
-PAGEWARP_DEVICE void write_output(const Params& params, const WorkItem& item,
+PAGEWARP_DEVICE void write_output(const Params& params, const WorkItem& item, int result_state,
                                   Slab (&output)[kSlabs], const PerQuery<RowTotal>& totals) {
-  constexpr int kRowsPerPair =
-      8;  // A pair of each thread's queries covers this many of the tile's.
+  // A pair of each thread's queries covers this many of the tile's.
+  constexpr int kRowsPerPair = 8;
   PAGEWARP_UNROLL
   for (int c = 0; c < kOwnQueries; ++c) {
     if (c / 2 * kRowsPerPair >= item.reserved_rows(params.problem)) return;
-    write_query<Config>(params, item, c, output, totals.of[c]);
+    write_query<Config>(params, item, result_state, c, output, totals.of[c]);
   }
 }
 

@@ -62,8 +62,8 @@ PAGEWARP_DEVICE float fit_to_float16(Run& run) {
 /// As many rows as the registers hold.
 inline constexpr int kRowsInHand = 8;
 
-template <class Config>
-PAGEWARP_DEVICE void convert_queries(const Problem& problem, const WorkItem& item, int first_row,
+template <class Config, class QueryOf>
+PAGEWARP_DEVICE void convert_queries(const Problem& problem, QueryOf query_of, int first_row,
                                      typename Config::QueryTile::View tile, QueryScales& scales) {
   using Query = typename Config::Query;
   constexpr int kLanesPerRow = Config::kShape.width / Run::kColumns;
@@ -79,9 +79,9 @@ PAGEWARP_DEVICE void convert_queries(const Problem& problem, const WorkItem& ite
   Run runs[kRounds];
   PAGEWARP_UNROLL
   for (int round = 0; round < kRounds; ++round) {
-    const bool live = row_in(round) < item.used_rows(problem) && column < problem.q.width;
-    runs[round] = read_run<Query>(live ? item.query(problem, row_in(round)) + column * sizeof(Query)
-                                       : nullptr);
+    const char* query = query_of(row_in(round));
+    const bool live = query != nullptr && column < problem.q.width;
+    runs[round] = read_run<Query>(live ? query + column * sizeof(Query) : nullptr);
   }
 
   PAGEWARP_UNROLL
@@ -104,25 +104,40 @@ template <class Config>
 inline constexpr int kQueryArrivals =
     Config::kFp8Cache ? 1 : PagedGather<typename Config::QueryTile::View>::kArrivals;
 
+/// Null for a row that is not in use.
+PAGEWARP_DEVICE const char* used_query(const Problem& problem, const WorkItem& item, int row) {
+  return row < item.used_rows(problem) ? item.query(problem, row) : nullptr;
+}
+
 template <class Config>
-PAGEWARP_DEVICE void load_queries(const Problem& problem, SharedMemory<Config>& shared) {
-  using View = typename Config::QueryTile::View;
-  PipelineWriter writer(shared.query_pipeline);
-  shared.queue.for_each([&](const WorkItem& item) {
-    const auto [stage, full] = writer.acquire();
+class QueryLoader {
+ public:
+  PAGEWARP_DEVICE QueryLoader(const Problem& problem, SharedMemory<Config>& shared)
+      : problem_(problem), shared_(shared), writer_(shared.query_pipeline) {}
+
+  /// `query_of(row)` is as `used_query`.
+  template <class QueryOf>
+  PAGEWARP_DEVICE void load(const WorkItem& item, QueryOf query_of) {
+    const auto [stage, full] = writer_.acquire();
     if constexpr (Config::kFp8Cache) {
-      const ItemScales scales = read_scales(problem, item);
+      const ItemScales scales = read_scales(problem_, item);
 #pragma unroll 1
       for (int row = 0; row < kTileRows; row += kRowsInHand) {
-        convert_queries<Config>(problem, item, row, shared.queries[stage], shared.scales[stage]);
+        convert_queries<Config>(problem_, query_of, row, shared_.queries[stage],
+                                shared_.scales[stage]);
       }
-      shared.scales[stage].item = scales;
+      shared_.scales[stage].item = scales;
       full.arrive_as_warp();
     } else {
-      PagedGather<View>::load(shared.queries[stage],
-                              query_rows<View>(problem, problem.q, item, 0, 0), full);
+      using Gather = PagedGather<typename Config::QueryTile::View>;
+      Gather::load(shared_.queries[stage], Gather::rows_at(problem_.q.width, query_of), full);
     }
-  });
-}
+  }
+
+ private:
+  const Problem& problem_;
+  SharedMemory<Config>& shared_;
+  PipelineWriter<Config::QueryTile::kStages> writer_;
+};
 
 }  // namespace pagewarp::gpu::fwd::decode

@@ -10,19 +10,19 @@
 namespace pagewarp::gpu {
 
 /// Whether a thread to a sequence covers the batch. A larger one is planned after the wait.
-PAGEWARP_DEVICE bool batch_fits_cta(const Problem& problem) {
+PAGEWARP_DEVICE bool batch_fits_cta(const auto& problem) {
   return sequence_count(problem) <= blockDim.x;
 }
 
 /// One without queries past the batch's end.
-PAGEWARP_DEVICE Sequence read_if_any(const Problem& problem, int index) {
+PAGEWARP_DEVICE Sequence read_if_any(const auto& problem, int index) {
   return index < sequence_count(problem) ? read_sequence(problem, index) : Sequence{};
 }
 
 /// Calls `plan(settled)` once or twice, and waits for earlier grids. Every thread of the CTA calls
 /// it. If the batch fits, `plan` reads each thread's sequence just once, and returns it.
-template <class Plan>
-PAGEWARP_DEVICE void plan_ahead(const Problem& problem, Plan plan) {
+template <class Batch, class Plan>
+PAGEWARP_DEVICE void plan_ahead(const Batch& problem, Plan plan) {
   bool settled = !batch_fits_cta(problem);
   if (settled) ptx::wait_for_earlier_grids();
 #pragma unroll 1

@@ -61,4 +61,6 @@ void launch_queue_planner(const Problem& problem, const Schedule& schedule, cons
 
 void launch_start_hints(const Problem& problem, int32_t* hints, cudaStream_t stream);
 
+void launch_prefix_finder(const Problem& problem, PrefixTree* tree, cudaStream_t stream);
+
 }  // namespace pagewarp::gpu

@@ -16,9 +16,13 @@
 
 namespace pagewarp::gpu::fwd {
 
+PAGEWARP_DEVICE bool waits_for_shared_tiles(const Problem&, const Sequence&) { return false; }
+
+/// `Batch` is a `Problem`, or `OwnKeys`.
+template <class Batch>
 class RangeFinder {
  public:
-  PAGEWARP_DEVICE RangeFinder(const Problem& problem, const Schedule& schedule, WorkQueue& queue)
+  PAGEWARP_DEVICE RangeFinder(const Batch& problem, const Schedule& schedule, WorkQueue& queue)
       : problem_(problem),
         schedule_(schedule),
         queue_(queue),
@@ -79,14 +83,15 @@ class RangeFinder {
                                   int64_t start) {
     StreamKIterator iterator =
         StreamKIterator::at(problem_, schedule_, range, index, sequence, start);
-    if (!iterator.done() && iterator.sequence() == index) {
+    if (!iterator.done() && iterator.sequence() == index &&
+        !waits_for_shared_tiles(problem_, sequence)) {
       queue_.next_of_range(problem_, schedule_, sequence, iterator, queue_.items[0]);
       queue_.range.has_first_item = true;
     }
     queue_.range.iterator = iterator;
   }
 
-  const Problem& problem_;
+  const Batch& problem_;
   const Schedule& schedule_;
   WorkQueue& queue_;
   const int sequences_;

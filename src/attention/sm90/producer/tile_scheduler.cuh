@@ -16,9 +16,11 @@
 
 namespace pagewarp::gpu::fwd {
 
+/// `Batch` is a `Problem`, or `OwnKeys`.
+template <class Batch>
 class TileScheduler {
  public:
-  PAGEWARP_DEVICE TileScheduler(const Problem& problem, const Schedule& schedule,
+  PAGEWARP_DEVICE TileScheduler(const Batch& problem, const Schedule& schedule,
                                 const DevicePlan& plan, WorkQueue& queue)
       : problem_(problem),
         schedule_(schedule),
@@ -32,6 +34,7 @@ class TileScheduler {
     if (route == Route::tile_queue) {
       ptx::wait_for_earlier_grids();
     } else {
+      publish_first_item();
       walk_range();
     }
     if (merger == Merger::last_cta) {
@@ -44,8 +47,12 @@ class TileScheduler {
     close();
   }
 
-  /// For a kernel that knows neither the tile queue nor the merge kernel.
-  PAGEWARP_DEVICE void run_stream_k() {
+  /// For a kernel that knows neither the tile queue nor the merge kernel. `early(writer)` may queue
+  /// other items, after any that the range finder has made.
+  template <class Early>
+  PAGEWARP_DEVICE void run_stream_k(Early early) {
+    publish_first_item();
+    early(writer_);
     walk_range();
     close();
     prepare_arrivals(plan_, queue_.range.edges);
@@ -56,9 +63,12 @@ class TileScheduler {
     publish(0, [](QueuedItem& item) { item = {}; });
   }
 
+  PAGEWARP_DEVICE void publish_first_item() {
+    if (queue_.range.has_first_item) publish(0, [](QueuedItem&) {});
+  }
+
   PAGEWARP_DEVICE void walk_range() {
     StreamKIterator& iterator = queue_.range.iterator;
-    if (queue_.range.has_first_item) publish(0, [](QueuedItem&) {});
     while (!iterator.done()) {
       // The lanes look at 32 sequences at once, to pass quickly over those of the tile queue.
       const Sequence sequence = read_sequence(
@@ -125,7 +135,7 @@ class TileScheduler {
     fetcher_.expect_request();
   }
 
-  const Problem& problem_;
+  const Batch& problem_;
   const Schedule& schedule_;
   const DevicePlan& plan_;
   WorkQueue& queue_;

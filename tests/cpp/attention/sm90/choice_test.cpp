@@ -391,16 +391,11 @@ TEST(AttentionChoice, EveryChoiceCanBeLaunched) {
 }
 
 /// The workspace is sized with no hint, no margin and no GPU in view.
-TEST(AttentionChoice, EveryChoiceFitsTheStatesOfItsPlainTiling) {
+TEST(AttentionChoice, EveryChoiceFitsTheWorkspace) {
   for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     Random random(seed);
     const Step step = random_step(random);
-    Problem unhinted = problem_of(step);
-    unhinted.max_queries = 0;
-    size_t room = 0;
-    for_each_pass(unhinted, prefix_block_keys(unhinted), [&](const Problem& pass) {
-      room = std::max(room, make_schedule(pass, plain_tiling(pass), 1).state_bytes());
-    });
+    const size_t room = most_state_bytes(problem_of(step));
     for_each_choice(step, [&](const Problem& /*pass*/, const Choice& choice) {
       EXPECT_LE(choice.schedule.state_bytes(), room) << "seed " << seed;
     });

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from support.cases import Call, Case, check
+from support.memory import int32
+from support.traffic import padded
 
 LENGTHS = ((2, 1500), (1, 700), (0, 9), (2, 0), (2, 1031))
 BASE = Case(LENGTHS, (16, 2), (128, 128), keys=16, causal=True, max_seqlen_q=2)
@@ -91,3 +93,30 @@ def test_bfloat16_queries_outside_float16_over_an_fp8_cache(device, size):
 @pytest.mark.parametrize("cache", CACHES)
 def test_unguarded(device, cache, widths, keys):
     check(replace(BASE, widths=widths, keys=keys, guard=0, **CACHES[cache]), device)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("sinks", [None, "float32"])
+@pytest.mark.parametrize(("empty", "spare_rows"), [(4500, 0), (3, 300)])
+def test_a_graphs_padding(device, empty, spare_rows, sinks):
+    """More empty sequences than the CTAs' lanes look at, or more spare rows than there are CTAs."""
+    call = Call(replace(BASE, lengths=((1, 70), (1, 300)), sinks=sinks, max_seqlen_q=1), device)
+    given, rows = call.arguments, 2 + empty + spare_rows
+    out, lse = call.run(
+        q=padded(given["q"], rows, torch.nan),
+        cu_seqlens_q=int32(range(3 + empty), device),
+        seqused_k=padded(given["seqused_k"], 2 + empty, 0),
+        page_table=padded(given["page_table"], 2 + empty, -1),
+        out=given["q"].new_full((rows, *given["q"].shape[1:]), torch.nan),
+        return_lse=True,
+    )
+    call.check_results(out[:2], lse[:, :2])
+    assert not out[2:].any()
+    assert (lse[:, 2:] == (given["sinks"][:, None] if sinks else -torch.inf)).all()
+
+
+@pytest.mark.gpu
+def test_a_chunk_among_empty_sequences_is_not_taken_for_decoding():
+    call = Call(replace(BASE, lengths=((40, 500), *[(0, 0)] * 60), max_seqlen_q=40), "cuda")
+    assert "prefill" in call.describe()
+    call.check()

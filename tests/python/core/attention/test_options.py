@@ -71,6 +71,7 @@ REFUSED = {
     "max_seqlen_q": -1,
     "shared_prefix_len": -1,
     "plan": torch.zeros(3, dtype=torch.int32),
+    "prefixes": torch.zeros(3, dtype=torch.int32),
 }
 # The CPU always does what these ask for. Each has a test of its own below.
 ALWAYS_ON_THE_CPU = {"validate", "batch_invariant"}

@@ -33,6 +33,7 @@ def test_the_public_names():
     functions = {
         "append_kv",
         "attention",
+        "find_prefixes",
         "grouped_mm",
         "merge_states",
         "moe",

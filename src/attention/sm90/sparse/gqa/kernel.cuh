@@ -8,6 +8,7 @@
 #include "attention/problem/listed_token.hpp"
 #include "attention/sm90/decode/barriers.cuh"
 #include "attention/sm90/decode/consumer.cuh"
+#include "attention/sm90/decode/output.cuh"
 #include "attention/sm90/decode/queries.cuh"
 #include "attention/sm90/sparse/gqa/listed_keys.cuh"
 #include "attention/sm90/sparse/launch.hpp"
@@ -78,7 +79,11 @@ __global__ void __launch_bounds__(decode::kThreads, kCtasPerSm)
     ptx::grow_registers<decode::kRoles.consumer_registers()>();
     decode::Consumer<Config> consumer(params.call, shared);
     shared.queue.for_each([&](const ListedItem& item) {
-      consumer.attend(item, [&](auto& scores, int block) { mask_listed(scores, item, block); });
+      consumer.attend(
+          item, [&](auto& scores, int block) { mask_listed(scores, item, block); },
+          [&](auto& output, const auto& totals) {
+            decode::write_output<Config>(params.call, item, item.result_state, output, totals);
+          });
     });
     return;
   }
@@ -86,7 +91,10 @@ __global__ void __launch_bounds__(decode::kThreads, kCtasPerSm)
   if (warp == 0) {
     schedule_tiles<Config>(params, shared.queue);
   } else if (warp == 1) {
-    decode::load_queries(problem, shared);
+    decode::QueryLoader<Config> loader(problem, shared);
+    shared.queue.for_each([&](const WorkItem& item) {
+      loader.load(item, [&](int row) { return decode::used_query(problem, item, row); });
+    });
   } else if (warp == 2) {
     load_listed<Config, Operand::keys>(problem, shared.keys, shared.key_pipeline, shared.queue);
   } else {
