@@ -17,8 +17,12 @@ from torch import Tensor
 
 import pagewarp
 from pagewarp._core.packed_experts import FORMATS
+from pagewarp._tools.bench.attention import Examiner
+from pagewarp._tools.bench.batch import Batch, Forward
+from pagewarp._tools.bench.batch import Layer as Tensors
 from pagewarp._tools.bench.checks import TOLERANCE, Trial, relative_error
 from pagewarp._tools.bench.timing import Timer, median_microseconds
+from pagewarp._tools.bench.workloads import Attention, Sequences
 
 # A cliff is slower than a larger point by both of these.
 LEAST_RATIO = 1.1
@@ -26,6 +30,33 @@ LEAST_MICROSECONDS = 2
 FP8_TOLERANCE = 0.07  # The tiled regime rounds both products' inputs to e4m3.
 
 Points = dict[str, Trial]
+
+
+def padded(run: Sequences, empty: int, spare_rows: int, device: str) -> Points:
+    """A CUDA graph adds sequences of no tokens and rows of `q` past the last one, for nothing."""
+    batch = Batch(Attention((run,), page=16), device)
+
+    def attend(sequences: int, rows: int, layer: Tensors) -> Forward:
+        assert layer.table is not None
+        ends = batch.query_offsets[-1:].expand(sequences)
+        call = partial(
+            pagewarp.attention,
+            F.pad(layer.q, (0, 0, 0, 0, 0, rows)),
+            layer.k,
+            layer.v,
+            causal=True,
+            cu_seqlens_q=torch.cat([batch.query_offsets, ends]),
+            seqused_k=F.pad(batch.lengths, (0, sequences)),
+            page_table=F.pad(layer.table, (0, 0, 0, sequences)),
+            max_seqlen_q=run.queries,
+        )
+        return lambda: call()[: len(layer.q)]
+
+    trial = Examiner(batch).trial
+    return {
+        "padded": trial(partial(attend, empty, spare_rows)),
+        "alone": trial(partial(attend, 0, 0)),
+    }
 
 
 def product(a: Tensor, weights: Tensor, sizes: list[int]) -> Trial:
@@ -121,6 +152,9 @@ def regimes(format: str, layer: Layer, device: str) -> Points:
 
 
 SWEEPS: dict[str, Callable[[str], Points]] = {
+    "attention, 4 decoding rows of 256": partial(padded, Sequences(4, 1, 4096), 252, 252),
+    "attention, 32 decoding rows and 480 spare": partial(padded, Sequences(32, 1, 4096), 0, 480),
+    "attention, a chunk among 255 empty": partial(padded, Sequences(1, 256, 32768), 255, 0),
     "grouped_mm, 4 of 256 experts of 2048 x 2048": few_busy_experts,
     "grouped_mm, 8 live groups of 4 rows and 512 x 512": idle_groups,
     **{f"moe, Qwen3-30B's layer, {name}": partial(regimes, name, Layer()) for name in FORMATS},

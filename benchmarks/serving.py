@@ -1,4 +1,4 @@
-"""Times decoding on a GPU: what batch invariance costs, very long contexts, and the host's share.
+"""Times decoding on a GPU: batch invariance, shared prefixes, very long contexts, the host's share.
 
 The checks, the timing on the device and the decode workloads are those of `pagewarp bench`.
 """
@@ -25,9 +25,11 @@ DECODES = {
     if isinstance(load, Attention) and load.suite == "decode"
 }
 MODES = {"default": False, "invariant": True}
+# Sequences, the keys that they share, and each one's own.
+PREFIXED = (64, 8192, 256), (8, 32768, 256), (32, 256, 2048), (64, 0, 4096), (8, 0, 2048)
 
 
-def attention(batch: Batch, layer: Layer, batch_invariant: bool = False) -> Forward:
+def attention(batch: Batch, layer: Layer, batch_invariant: bool = False, **more: Any) -> Forward:
     """For sequences that have the same number of queries."""
     load, window = batch.load, (batch.load.window - 1, -1)
     plan = pagewarp.plan(
@@ -38,7 +40,7 @@ def attention(batch: Batch, layer: Layer, batch_invariant: bool = False) -> Forw
     )
     options: dict[str, Any] = {"seqused_k": batch.lengths, "page_table": layer.table, "plan": plan}
     options |= {"causal": True, "window": window, "batch_invariant": batch_invariant}
-    return partial(pagewarp.attention, batch.dense(layer.q), layer.k, layer.v, **options)
+    return partial(pagewarp.attention, batch.dense(layer.q), layer.k, layer.v, **options | more)
 
 
 def checked(batch: Batch, variant: Variant) -> Sequence[Call]:
@@ -63,6 +65,31 @@ def invariance() -> None:
         ratios.append(invariant / default)
         print(f"{name:20} {default:9.1f} {invariant:9.1f} {ratios[-1]:6.3f}")
     print(f"{'geometric mean':40} {statistics.geometric_mean(ratios):6.3f}")
+
+
+def prefix_times(batch: Batch) -> list[float]:
+    """With no prefix given, with `shared_prefix_len`, with `prefixes`, and of finding those."""
+
+    def finding(layer: Layer) -> Forward:
+        assert layer.table is not None
+        return partial(pagewarp.find_prefixes, layer.table, batch.lengths, batch.load.page)
+
+    variants: list[Variant] = [
+        partial(attention, batch),
+        partial(attention, batch, shared_prefix_len=batch.load.shared),
+        lambda layer: attention(batch, layer, prefixes=finding(layer)()),
+    ]
+    calls = [*(checked(batch, each) for each in variants), [*map(finding, batch.layers)]]
+    return median_microseconds([Timer(each, batch.device) for each in calls])
+
+
+def prefixes() -> None:
+    columns = "sequences", "shared", "own keys", "plain", "told", "found", "finding"
+    print(*(f"{column:>9}" for column in columns))
+    for count, shared, own in PREFIXED:
+        load = Attention((Sequences(count, 1, shared + own),), page=16, shared=shared)
+        times = prefix_times(Batch(load, "cuda"))
+        print(f"{count:9} {shared:9} {own:9}", *(f"{us:9.1f}" for us in times))
 
 
 def workspace_bytes(call: Call) -> int:
@@ -108,7 +135,7 @@ def host() -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (invariance, context, host)}
+    tables = {table.__name__: table for table in (invariance, prefixes, context, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables, help="print one of the tables")
     only = parser.parse_args().only

@@ -34,6 +34,11 @@ def test_the_layer_is_right_at_each_point(script, device, format):
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 3
 
 
+def test_a_padded_batch_is_right(script, device):
+    points = script.padded(script.Sequences(2, 3, 40), 5, 7, device)
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
 def test_a_cliff_and_a_wrong_result_are_reported(script, device, capsys):
     width = 2048 if device == "cuda" else 256
     (large,) = script.few_busy_experts(device, (2048,), 8, width).values()

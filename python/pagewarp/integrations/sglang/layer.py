@@ -79,6 +79,18 @@ def attend(
         q, qv = q.reshape(-1, heads, layer.qk_head_dim), None
     else:
         q, qv, k = q_rope, q.reshape(-1, heads, width), k[..., width:]
+    prefixes = None
+    if table is step.table and not (is_latent or chunk) and layer.sliding_window_size < 0:
+        prefixes = step.prefixes.for_layer(
+            layer,
+            q,
+            k,
+            table=step.table,
+            lengths=step.lengths,
+            offsets=step.offsets,
+            longest_query=step.longest_query,
+            rows=step.rows,
+        )
     result: Tensor = pagewarp.attention(
         q,
         k,
@@ -101,6 +113,7 @@ def attend(
         v_descale=v_descale,
         tree_mask=step.tree_mask,
         tree_keys=step.tree_keys,
+        prefixes=prefixes,
     )
     return result.flatten(1)
 

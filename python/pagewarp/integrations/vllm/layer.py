@@ -1,12 +1,14 @@
 """vLLM's tensors as pagewarp's arguments. Nothing here imports vLLM."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 import pagewarp
+from pagewarp.integrations._step_prefixes import StepPrefixes
 
 
 @dataclass
@@ -24,6 +26,11 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool = True
+
+    @cached_property
+    def prefixes(self) -> StepPrefixes:
+        """No field, so that a copy with another table finds its own."""
+        return StepPrefixes()
 
 
 class Scales(Protocol):
@@ -77,6 +84,7 @@ class Layer:
             q_descale=q_descale if q.dtype == torch.float8_e4m3fn else None,
             k_descale=k_descale,
             v_descale=v_descale,
+            prefixes=self._prefixes(q, k, step),
             out=out,
         )
 
@@ -94,6 +102,19 @@ class Layer:
             cu_seqlens_k=step.query_start_loc,
             max_seqlen_q=step.max_query_len,
             out=out,
+        )
+
+    def _prefixes(self, q: Tensor, k: Tensor, step: Step) -> Tensor | None:
+        if self.window is not None:
+            return None
+        return step.prefixes.for_layer(
+            self,
+            q,
+            k,
+            table=step.block_table,
+            lengths=step.seq_lens,
+            offsets=step.query_start_loc,
+            longest_query=step.max_query_len,
         )
 
     def _sides(self) -> tuple[int, int]:
