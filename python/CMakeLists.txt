@@ -27,6 +27,7 @@ add_library(pagewarp_torch MODULE
   binding/moe.cpp
   binding/moe_backward.cpp
   binding/plan.cpp
+  binding/quantise_queries.cpp
   binding/select_keys.cpp
   binding/sparse_attention.cpp
   binding/tensors.cpp)

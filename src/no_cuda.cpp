@@ -50,6 +50,11 @@ void select_keys(const indexer::Problem& /*problem*/, const Launch& /*launch*/) 
   refuse_cuda_tensor("q");
 }
 
+void quantise_queries(const indexer::QueryProblem& /*problem*/, Device /*device*/,
+                      void* /*stream*/) {
+  refuse_cuda_tensor("q");
+}
+
 size_t backward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor("q"); }
 
 void backward(const BackwardProblem& /*problem*/, const Launch& /*launch*/) {

@@ -1,10 +1,12 @@
 target_sources(pagewarp_core PRIVATE
   cpu/select_keys.cpp
   problem/arguments.cpp
+  quantise_queries.cpp
   select_keys.cpp
   validate.cpp)
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
+    sm90/queries.cu
     sm90/scores/kernel.cu
     sm90/select_keys.cpp
     sm90/top_k/kernel.cu)

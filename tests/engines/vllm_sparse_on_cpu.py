@@ -17,6 +17,7 @@ from vllm.platforms.cpu import CpuPlatform
 
 import vllm_on_cpu
 import vllm_v4_streams
+from pagewarp._core.quantise_queries import quantise_queries
 from vllm_sparse_models import quantise
 
 LISTS = "vllm.v1.attention.backends.mla.index_group"
@@ -65,6 +66,8 @@ def install(patch, rows):
     for module in map(import_module, (LISTS, SPARSE)):
         convert = module.triton_convert_req_index_to_global_index
         patch.setattr(module, convert.__name__, partial(to_slots, convert))
+    indexer = import_module("pagewarp.integrations.vllm.indexer")
+    patch.setattr(indexer, "quantise_queries", partial(settle_queries, rows))
     layer = import_module("pagewarp.integrations.vllm.deepseek_v4")
     convert = layer.compute_global_topk_indices_and_lens
     patch.setattr(layer, convert.__name__, partial(to_v4_slots, convert))
@@ -199,6 +202,15 @@ def prepare_v32_queries(rows, positions, rope, angles, q, index_angles, *others,
         q = rotate(q, index_angles[positions], 0, named["index_rope_interleave"])
         q, weights = index_queries(rows, q, weights, scale * head_scale)
     return q, weights, rotate(rope, angles[positions], 0)
+
+
+def settle_queries(rows, q, weights, positions, angles, interleaved, factor):
+    """pagewarp's own results stand, but for the few codes that settling moves."""
+    ours = quantise_queries(q, weights, positions, angles, interleaved, factor)
+    settled = index_queries(rows, rotate(q, angles[positions], 0, interleaved), weights, factor)
+    a, b = (codes.float() * scale[..., None] for codes, scale in (ours, settled))
+    assert (a - b).nan_to_num().norm() <= 0.02 * b.nan_to_num().norm()
+    return settled
 
 
 def join_for_draft(positions, embeddings, states, embedding_weight, state_weight, eps):

@@ -143,7 +143,8 @@ register(ops.append_kv, _refuse_append)
 for _operator in (
     ops.plan,
     ops.find_prefixes,
+    ops.quantise_queries,
     ops.describe_attention,
     ops.attention_backward_workspace_bytes,
 ):
-    register(_operator, partial(run_below, _operator))  # Their results are integers.
+    register(_operator, partial(run_below, _operator))  # Their results have no gradient.

@@ -170,6 +170,11 @@ def _fake_selection(q: Tensor, top: int, **_: object) -> Tensor:
     return q.new_empty((*q.shape[:-2], top), dtype=torch.int32)
 
 
+def _fake_index_queries(q: Tensor, weights: Tensor, **_: object) -> tuple[Tensor, Tensor]:
+    codes = q.new_empty(q.shape, dtype=torch.float8_e4m3fn)
+    return codes, weights.new_empty(weights.shape, dtype=torch.float32)
+
+
 def _empty_part(parts: list[Tensor], stacked: bool, dtype: torch.dtype | None = None) -> Tensor:
     return parts[0].new_empty(parts[0].shape[1 if stacked else 0 :], dtype=dtype)
 
@@ -218,6 +223,7 @@ moe_for_backward = _operator("moe_for_backward", _fake_moe_for_backward)
 moe_backward = _operator("moe_backward", _fake_moe_gradients)
 pack_experts = _operator("pack_experts", _fake_packed)
 plan = _operator("plan")
+quantise_queries = _operator("quantise_queries", _fake_index_queries)
 select_keys = _operator("select_keys", _fake_selection)
 select_keys_out = _operator("select_keys_out")
 sparse_attention = _operator("sparse_attention", _fake_sparse_out_and_lse)

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "indexer/problem/problem.hpp"
+#include "indexer/problem/queries.hpp"
 #include "runtime/launch.hpp"
 
 namespace pagewarp::gpu {
@@ -12,5 +13,6 @@ namespace pagewarp::gpu {
 
 size_t select_keys_workspace_bytes(const indexer::Problem& problem);
 void select_keys(const indexer::Problem& problem, const Launch& launch);
+void quantise_queries(const indexer::QueryProblem& problem, Device device, void* stream);
 
 }  // namespace pagewarp::gpu

@@ -104,6 +104,12 @@ def finding_prefixes(device):
     return given | {"out": out * 0, "page_size": 512, "queries": 1}
 
 
+def quantising(device):
+    given = {"q": randn(3, 2, 128, device=device), "weights": randn(3, 2, device=device)}
+    given |= {"positions": torch.arange(3, device=device), "cos_sin": randn(3, 64, device=device)}
+    return given | {"interleaved": True, "weight_scale": 0.5}
+
+
 def selecting(device):
     call = Selection(device, ((2, 70), (1, 5)), 8)
     return call.arguments | {"out": call.run() * 0}
@@ -162,6 +168,7 @@ CASES = {
     "plan": planning,
     "plan_size": nothing,
     "prefixes_size": nothing,
+    "quantise_queries": quantising,
     "refuse_backward": an_unused_result,
     "select_keys": selecting,
     "select_keys_out": selecting,

@@ -22,10 +22,12 @@ from vllm.v1.attention.backends.mla.compressor_utils import get_compressed_slot_
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBuilder
 
 import pagewarp
+from pagewarp._core.quantise_queries import quantise_queries
 from pagewarp.integrations.vllm.hooks import wrap
 
 _LARGEST_WORKSPACE = 256 << 20
 _LONGEST_DRAFT = 64
+_ADOPTED = "pagewarp_indexer"  # The hooks outlive an engine, so they look for this mark.
 
 
 @dataclass
@@ -96,7 +98,9 @@ def adopt(indexer: Any) -> None:
     keys = indexer.k_cache
     backend = _with_builder(keys.get_attn_backend())
     keys.get_attn_backend = lambda: backend
+    vars(keys)[_ADOPTED] = True
     indexer.indexer_op.__class__ = PagewarpIndexer
+    wrap(deepseek_v32, "fused_q", _prepare_for_v32)
     wrap(deepseek_v32, "sparse_attn_indexer", _select_for_v32)
 
 
@@ -106,12 +110,23 @@ def _with_builder(backend: type) -> Any:
     return subclass_attention_backend("Pagewarp", backend, PagewarpIndexerBuilder)
 
 
+def _prepare_for_v32(own: Callable[..., Any], *args: Any, has_indexer: bool, **options: Any) -> Any:
+    """vLLM's kernel spends three CTAs on each token's index head, so it only does the rest."""
+    layers = get_forward_context().no_compile_layers.values()
+    if not (has_indexer and any(_ADOPTED in vars(layer) for layer in layers)):
+        return own(*args, has_indexer=has_indexer, **options)
+    positions, _, _, q, cos_sin, _, _, weights, softmax_scale, head_scale = args
+    *_, latent_q = own(*args, has_indexer=False, **options)
+    interleaved, scale = options["index_rope_interleave"], softmax_scale * head_scale
+    return *quantise_queries(q, weights, positions, cos_sin, interleaved, scale), latent_q
+
+
 def _select_for_v32(own: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """DeepSeek-V3.2 calls a function, past its indexer's module."""
     _, name, _, q, _, _, weights, *_, out = args
     context = get_forward_context()
     keys = context.no_compile_layers[name]
-    if keys.get_attn_backend().get_builder_cls() is not PagewarpIndexerBuilder:
+    if _ADOPTED not in vars(keys):
         return own(*args, **options)
     attention = (context.attn_metadata or {}).get(options["dense_mha_metadata_layer_name"])
     if should_skip_indexer_scoring(attention, context.cudagraph_runtime_mode):
