@@ -16,6 +16,7 @@ MAX_CONTEXT = 32768
 # vLLM correlates by only 0.8 with itself. Embeddings this much larger damp it, and wrong experts
 # still show, though wrong attention may not. A power of two can be undone exactly.
 DAMPING = 16
+MORE_DAMPING = {"qwen3_moe": 32, "deepseek_v32": 256}  # At 16, vLLM misses the bound by itself.
 
 
 class Runner:
@@ -29,6 +30,7 @@ class Runner:
         context = {"max_model_len": min(model.max_model_len, MAX_CONTEXT)}
         self.llm = LLM(**context | options)
         self.is_random = options.get("load_format") == RANDOM_WEIGHTS["load_format"]
+        self.damping = MORE_DAMPING.get(model.hf_config.model_type, DAMPING)
         versions = {package: version(package) for package in ("vllm", "torch")}
         return {"device": current_platform.get_device_name(), **versions}
 
@@ -39,9 +41,9 @@ class Runner:
         return time.perf_counter() - start
 
     def logprobs(self, prompt: Load, decoding: Load) -> dict[str, list[float]]:
-        self._scale_embeddings(DAMPING)
+        self._scale_embeddings(self.damping)
         values = {"prompt": self._of_prompt(prompt), "decoding": self._of_decoding(decoding)}
-        self._scale_embeddings(1 / DAMPING)
+        self._scale_embeddings(1 / self.damping)
         return values
 
     def _scale_embeddings(self, factor: float) -> None:
