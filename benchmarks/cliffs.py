@@ -59,6 +59,28 @@ def padded(run: Sequences, empty: int, spare_rows: int, device: str) -> Points:
     }
 
 
+def latent_batches(heads: int, sizes: Sequence[int], device: str, keys: int = 4096) -> Points:
+    """Decoding, where one sequence takes all the SMs, or a few are left after a round of them."""
+
+    def trial(count: int) -> Trial:
+        runs = (Sequences(count, 1, keys),)
+        batch = Batch(
+            Attention(runs, heads=heads, kv_heads=1, dim=576, value_dim=512, page=64), device
+        )
+        return Examiner(batch).trial(
+            lambda layer: partial(
+                pagewarp.attention,
+                batch.dense(layer.q),
+                layer.k,
+                layer.v,
+                seqused_k=batch.lengths,
+                page_table=layer.table,
+            )
+        )
+
+    return {f"batch {count}": trial(count) for count in sizes}
+
+
 def product(a: Tensor, weights: Tensor, sizes: list[int]) -> Trial:
     """`weights` is [G, N, K]."""
     offs = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32, device=a.device)
@@ -155,6 +177,8 @@ SWEEPS: dict[str, Callable[[str], Points]] = {
     "attention, 4 decoding rows of 256": partial(padded, Sequences(4, 1, 4096), 252, 252),
     "attention, 32 decoding rows and 480 spare": partial(padded, Sequences(32, 1, 4096), 0, 480),
     "attention, a chunk among 255 empty": partial(padded, Sequences(1, 256, 32768), 255, 0),
+    "latent attention, 16 heads": partial(latent_batches, 16, (1, 2, 4, 8)),
+    "latent attention, 128 heads": partial(latent_batches, 128, (132, 133, 160)),
     "grouped_mm, 4 of 256 experts of 2048 x 2048": few_busy_experts,
     "grouped_mm, 8 live groups of 4 rows and 512 x 512": idle_groups,
     **{f"moe, Qwen3-30B's layer, {name}": partial(regimes, name, Layer()) for name in FORMATS},

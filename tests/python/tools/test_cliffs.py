@@ -39,6 +39,11 @@ def test_a_padded_batch_is_right(script, device):
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
 
 
+def test_latent_batches_are_right(script, device):
+    points = script.latent_batches(16, (1, 3), device, keys=100)
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
 def test_a_cliff_and_a_wrong_result_are_reported(script, device, capsys):
     width = 2048 if device == "cuda" else 256
     (large,) = script.few_busy_experts(device, (2048,), 8, width).values()
