@@ -133,8 +133,6 @@ def test_a_chain_is_drafted_without_lengths_on_the_host(name, page, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("llama", "--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
-        ("llama", "--enable-deterministic-inference", "deterministic inference"),
         ("gemma2", NGRAM, "a tree of drafts with a sliding window"),
         ("llama4", NGRAM, "a tree of drafts with chunked local attention"),
         ("llama", NGRAM + "--speculative-num-draft-tokens 65", "more than 64 drafts"),

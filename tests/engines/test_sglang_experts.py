@@ -18,6 +18,7 @@ from sglang.srt.model_loader import get_model
 from sglang.srt.models import deepseek_v2
 
 import expert_checkpoints
+import pagewarp
 import tiny_models
 from expert_checkpoints import CHECKPOINTS, EXPERTS, HIDDEN, INNER, PREFIX
 from pagewarp.integrations.sglang import expert_support
@@ -134,6 +135,23 @@ def under_sglangs_attention(folder):
 
 def test_the_experts_alone(tmp_path):
     forked(under_sglangs_attention, tmp_path)
+
+
+def in_deterministic_inference(folder):
+    checkpoint, scheduler, _ = serve("qwen3", "plain", folder)
+    experts = scheduler.tp_worker.model_runner.model.get_submodule(PREFIX)
+    for is_on in False, True:
+        mode = Changed(None, enable_deterministic_inference=is_on)
+        with (
+            changed(plugin, "get_exec", deterministic=mode),
+            patch.object(pagewarp, "moe", wraps=pagewarp.moe) as moe,
+        ):
+            checkpoint.layer.check(run(experts, checkpoint.layer))
+        assert moe.call_args.kwargs["batch_invariant"] is is_on
+
+
+def test_deterministic_inference_makes_the_experts_batch_invariant(tmp_path):
+    forked(in_deterministic_inference, tmp_path)
 
 
 def scaled_as_on_a_gpu(flags, folder):

@@ -18,6 +18,7 @@ assert added <= {
     "pagewarp.integrations.sglang",
     "pagewarp.integrations.sglang.admission",
     "pagewarp.integrations.sglang.naming",
+    "pagewarp.integrations.sglang.settings",
     "sglang.srt.arg_groups.resolution_hooks",
     "sglang.srt.layers.attention.attention_registry",
 }, added

@@ -59,6 +59,30 @@ def test_with_its_attention_off_pagewarp_changes_no_setting(tmp_path, monkeypatc
     assert ours == forked(resolved, tmp_path, "")
 
 
+def left_to_sglang(folder, flags):
+    log = listen()
+    dsa.as_on_hopper()
+    with override_platform(is_cuda=True, is_sm90=True):
+        configure(folder, GPU + flags)
+    report()
+    return attention_backends(), log
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
+        ("--kv-cache-dtype fp8_e4m3 --quantization-param-path x", "--quantization-param-path"),
+        ("--enable-deterministic-inference", "--enable-deterministic-inference"),
+    ],
+)
+def test_a_setting_that_pagewarp_cannot_run_leaves_attention_to_sglang(flags, words, tmp_path):
+    tiny_models.save("llama", tmp_path)
+    names, log = forked(left_to_sglang, tmp_path, flags)
+    assert "pagewarp" not in names
+    assert log == [("attention", "SGLang", f"pagewarp does not take {words}")]
+
+
 def test_llama_4_is_admitted_on_a_gpu(tmp_path):
     tiny_models.save("llama4", tmp_path)
     assert forked(resolved, tmp_path, "")["attention_backend"] == "pagewarp"
@@ -134,6 +158,7 @@ def name_the_obstacles(folder):
         "HYV4ForCausalLM": {"model_config": other},
         "--enable-hisparse": flagged(enable_hisparse=True),
         "--enable-nvidia-megakernel": flagged(enable_nvidia_megakernel=True),
+        "--enable-deterministic-inference": flagged(rl_on_policy_target="fsdp"),
         "--enable-unified-memory": {"runner_ids": Changed(None, is_translating=True)},
         "pooled index keys": backend_with(dsa_index_kpool=4),
         "a cache in a Changed": {"token_to_kv_pool": Changed(pool)},

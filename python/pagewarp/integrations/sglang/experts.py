@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.utils import is_cuda
 
 import pagewarp
@@ -119,6 +119,7 @@ class Experts(FusedMoEMethodBase):
             down_bias=getattr(layer, "w2_weight_bias", None),
             activation=self._gating.activation,
             limit=self._gating.limit,
+            batch_invariant=get_exec().deterministic.enable_deterministic_inference,
             out=out,
         )
         return StandardCombineInput(hidden_states=out)

@@ -2,7 +2,7 @@
 
 SGLang's models, pools and graph runners all test for the name that it picks for a model with sparse
 attention, `dsa` or `dsv4`. pagewarp later takes its parts from that back end. With its attention
-turned off, it takes the experts alone.
+turned off, or under settings that it cannot run, it takes the experts alone.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 
 from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.sglang import NAME
+from pagewarp.integrations.sglang.settings import obstacles
 
 
 def leave_the_name(arguments: Any, adjust: Callable[[Any], None]) -> None:
@@ -19,7 +20,8 @@ def leave_the_name(arguments: Any, adjust: Callable[[Any], None]) -> None:
     from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4
 
     names = set(attention_backends_of(arguments))
-    config = model_config_of(arguments).hf_config if NAME in names else None
+    model = model_config_of(arguments) if NAME in names else None
+    config = model.hf_config if model else None
     flags = ["attention_backend", "prefill_attention_backend", "decode_attention_backend"]
     if config is not None and (is_deepseek_dsa(config) or is_deepseek_v4(config)):
         if names != {NAME}:
@@ -31,7 +33,7 @@ def leave_the_name(arguments: Any, adjust: Callable[[Any], None]) -> None:
         if drafts_itself and arguments.speculative_draft_attention_backend == NAME:
             flags.append("speculative_draft_attention_backend")
         declare_resolution(arguments, NAME, **dict.fromkeys(flags))
-    elif Part.ATTENTION.is_off:
+    elif Part.ATTENTION.is_off or (NAME in names and obstacles(arguments, model)):
         flags.append("speculative_draft_attention_backend")
         if named := [flag for flag in flags if getattr(arguments, flag) == NAME]:
             declare_resolution(arguments, NAME, **dict.fromkeys(named))

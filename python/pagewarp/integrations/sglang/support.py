@@ -1,4 +1,4 @@
-"""What the SGLang back end refuses when the server starts."""
+"""What the SGLang back end refuses once a model is built, when no other can take its place."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +10,10 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cu
 from sglang.srt.runtime_context import get_parallel, get_spec
 
 from pagewarp._core import ops
+from pagewarp.integrations._engine_parts import present
+from pagewarp.integrations.sglang import settings
 from pagewarp.integrations.sglang.admission import LLAMA_4
 
-_ALGORITHMS = "NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"
 # Options of a layer, and the one value of each that is supported.
 _LAYER_DEFAULTS = {
     "is_cross_attention": False,
@@ -64,10 +65,9 @@ def _of_server(runner: Any) -> Iterator[str]:
         # Only a draft model comes here with it. See naming.py.
         "its name for a separate sparse draft model": is_deepseek_dsa(config.hf_config),
         "prefill-aware sliding windows": getattr(runner, "prefill_aware_swa", False),
-        "diffusion language models": runner.server_args.dllm_algorithm is not None,
-        "--prefill-only-disable-kv-cache": runner.server_args.prefill_only_disable_kv_cache,
     }
-    return (name for name, is_asked_for in refused.items() if is_asked_for)
+    yield from present(refused)
+    yield from settings.obstacles(runner.server_args, config)  # It may be named for a draft alone.
 
 
 def _of_speculation(runner: Any) -> Iterator[str]:
@@ -75,7 +75,7 @@ def _of_speculation(runner: Any) -> Iterator[str]:
     if spec.speculative_adaptive and check_cuda_graph_backend(Phase.PREFILL, Backend.FULL):
         # It swaps back ends, while the graphs go on reading the first one's buffers.
         yield "--speculative-adaptive with --cuda-graph-backend-prefill full"
-    if algorithm.name not in _ALGORITHMS:
+    if algorithm.name not in settings.ALGORITHMS:
         yield f"--speculative-algorithm {algorithm.name}"
     elif has_trees(runner):
         if spec.speculative_num_draft_tokens > 64:
