@@ -21,8 +21,9 @@ from pagewarp._tools.bench.attention import Examiner
 from pagewarp._tools.bench.batch import Batch, Forward
 from pagewarp._tools.bench.batch import Layer as Tensors
 from pagewarp._tools.bench.checks import TOLERANCE, Trial, relative_error
+from pagewarp._tools.bench.flash_calls import pagewarp_variants
 from pagewarp._tools.bench.timing import Timer, median_microseconds
-from pagewarp._tools.bench.workloads import Attention, Sequences
+from pagewarp._tools.bench.workloads import LATENT_WIDTHS, Attention, Sequences
 
 # A cliff is slower than a larger point by both of these.
 LEAST_RATIO = 1.1
@@ -63,20 +64,10 @@ def latent_batches(heads: int, sizes: Sequence[int], device: str, keys: int = 40
     """Decoding, where one sequence takes all the SMs, or a few are left after a round of them."""
 
     def trial(count: int) -> Trial:
-        runs = (Sequences(count, 1, keys),)
-        batch = Batch(
-            Attention(runs, heads=heads, kv_heads=1, dim=576, value_dim=512, page=64), device
-        )
-        return Examiner(batch).trial(
-            lambda layer: partial(
-                pagewarp.attention,
-                batch.dense(layer.q),
-                layer.k,
-                layer.v,
-                seqused_k=batch.lengths,
-                page_table=layer.table,
-            )
-        )
+        runs, (dim, value_dim) = (Sequences(count, 1, keys),), LATENT_WIDTHS
+        load = Attention(runs, heads=heads, kv_heads=1, dim=dim, value_dim=value_dim, page=64)
+        batch = Batch(load, device)
+        return Examiner(batch).trial(pagewarp_variants(batch)["ours"])
 
     return {f"batch {count}": trial(count) for count in sizes}
 

@@ -205,7 +205,7 @@ def prepare_v32_queries(rows, positions, rope, angles, q, index_angles, *others,
 
 
 def settle_queries(rows, q, weights, positions, angles, interleaved, factor):
-    """pagewarp's own results stand, but for the few codes that settling moves."""
+    """Holds pagewarp's queries to the settled ones, and passes those on."""
     ours = quantise_queries(q, weights, positions, angles, interleaved, factor)
     settled = index_queries(rows, rotate(q, angles[positions], 0, interleaved), weights, factor)
     a, b = (codes.float() * scale[..., None] for codes, scale in (ours, settled))

@@ -1,5 +1,7 @@
 """The shared prefixes of an engine's step, which neither engine tells a back end."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -41,3 +43,12 @@ class StepPrefixes:
                 table, lengths, k.shape[1], cu_seqlens_q=offsets, cache_batch_idx=rows
             )
         return self._found
+
+
+class WithPrefixes:
+    """The base of an engine's step."""
+
+    @cached_property
+    def prefixes(self) -> StepPrefixes:
+        """No field, so that a copy with another table finds its own."""
+        return StepPrefixes()

@@ -31,7 +31,7 @@ def register() -> None:
 
 def _configured(_result: object, *_: object, role: str, **__: object) -> None:
     """A scheduler builds its model before its attention back end, so the experts cannot wait."""
-    from sglang.srt.arg_groups.model_override_base import attention_backends_of, model_config_of
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of
     from sglang.srt.runtime_context import attention_backends, get_server_args
 
     # The arguments stay as they were given, whatever SGLang makes of them.
@@ -41,7 +41,6 @@ def _configured(_result: object, *_: object, role: str, **__: object) -> None:
     from pagewarp.integrations.sglang import experts, log, settings
 
     names = attention_backends()
-    obstacles = settings.obstacles(get_server_args(), model_config_of(get_server_args()))
     if NAME in names:
         for phase, name in zip(("prefill", "decode"), names, strict=True):
             if name != NAME:
@@ -50,7 +49,9 @@ def _configured(_result: object, *_: object, role: str, **__: object) -> None:
         from pagewarp.integrations.sglang import sparse
 
         sparse.register()
-    elif (Part.ATTENTION.is_off or obstacles) and "dsv4" not in names:
+    elif "dsv4" not in names and (
+        (obstacles := settings.obstacles(get_server_args())) or Part.ATTENTION.is_off
+    ):
         log.roster.takes(Part.ATTENTION, obstacles)
     else:
         log.roster.leave("attention and experts", f"SGLang has put {names[0]} in pagewarp's place")

@@ -20,8 +20,7 @@ def leave_the_name(arguments: Any, adjust: Callable[[Any], None]) -> None:
     from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4
 
     names = set(attention_backends_of(arguments))
-    model = model_config_of(arguments) if NAME in names else None
-    config = model.hf_config if model else None
+    config = model_config_of(arguments).hf_config if NAME in names else None
     flags = ["attention_backend", "prefill_attention_backend", "decode_attention_backend"]
     if config is not None and (is_deepseek_dsa(config) or is_deepseek_v4(config)):
         if names != {NAME}:
@@ -33,7 +32,7 @@ def leave_the_name(arguments: Any, adjust: Callable[[Any], None]) -> None:
         if drafts_itself and arguments.speculative_draft_attention_backend == NAME:
             flags.append("speculative_draft_attention_backend")
         declare_resolution(arguments, NAME, **dict.fromkeys(flags))
-    elif Part.ATTENTION.is_off or (NAME in names and obstacles(arguments, model)):
+    elif Part.ATTENTION.is_off or (NAME in names and obstacles(arguments)):
         flags.append("speculative_draft_attention_backend")
         if named := [flag for flag in flags if getattr(arguments, flag) == NAME]:
             declare_resolution(arguments, NAME, **dict.fromkeys(named))

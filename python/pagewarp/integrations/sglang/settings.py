@@ -8,8 +8,11 @@ ALGORITHMS = "NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM"
 _CACHES = "auto", "bf16", "bfloat16", "fp8_e4m3"
 
 
-def obstacles(arguments: Any, model: Any) -> list[str]:
-    """`arguments` are as the user gave them, and `model` is SGLang's configuration of it."""
+def obstacles(arguments: Any, model: Any = None) -> list[str]:
+    """`arguments` are as the user gave them. A draft passes its own `model` configuration."""
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    model = model or model_config_of(arguments)
     cache, algorithm = arguments.kv_cache_dtype, (arguments.speculative_algorithm or "NONE").upper()
     is_divided = arguments.attn_cp_size > 1 or arguments.dcp_size > 1 or arguments.enable_prefill_cp
     return present(

@@ -5,17 +5,16 @@ No function reads a device tensor on the host.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pagewarp.integrations._step_prefixes import StepPrefixes
+from pagewarp.integrations._step_prefixes import WithPrefixes
 
 
 @dataclass
-class Step:
+class Step(WithPrefixes):
     """One forward pass, for every layer."""
 
     offsets: Tensor
@@ -28,11 +27,6 @@ class Step:
     causal: bool = True
     rows: Tensor | None = None  # Each request's row, if `table` is SGLang's own and not a copy.
     is_whole: bool = False  # The host knows that no request has keys from before this step.
-
-    @cached_property
-    def prefixes(self) -> StepPrefixes:
-        """No field, so that a copy with another table finds its own."""
-        return StepPrefixes()
 
 
 @dataclass

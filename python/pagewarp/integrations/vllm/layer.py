@@ -1,18 +1,17 @@
 """vLLM's tensors as pagewarp's arguments. Nothing here imports vLLM."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 import pagewarp
-from pagewarp.integrations._step_prefixes import StepPrefixes
+from pagewarp.integrations._step_prefixes import WithPrefixes
 
 
 @dataclass
-class Step:
+class Step(WithPrefixes):
     """One forward pass, under the names by which vLLM's layers read a back end's metadata.
 
     The tensors are views of the runner's own buffers, so a CUDA graph needs no copy of them.
@@ -26,11 +25,6 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool = True
-
-    @cached_property
-    def prefixes(self) -> StepPrefixes:
-        """No field, so that a copy with another table finds its own."""
-        return StepPrefixes()
 
 
 class Scales(Protocol):
