@@ -95,6 +95,7 @@ inline constexpr auto kOptions = std::to_array<Option>({
     {Group::new_tokens, "cu_seqlens_k_new", &NewTokens::cu_seqlens, kGapless},
     {Group::new_tokens, "rotary_seqlens", &NewTokens::rotary_seqlens, kGapless},
     {Group::new_tokens, "rotary_interleaved", &NewTokens::rotary_interleaved},
+    {Group::new_tokens, "slot_mapping", &NewTokens::slot_mapping},
 });
 
 }  // namespace pagewarp::binding

@@ -1,5 +1,7 @@
 #include "rowwise/append_and_attend.hpp"
 
+#include <algorithm>
+
 #include "attention/problem/arguments.hpp"
 #include "attention/problem/common_arguments.hpp"
 #include "attention/validate.hpp"
@@ -106,6 +108,17 @@ Tensor rotate_queries(AppendProblem& append, const AttentionArgs& args, const Ne
   return rotated;
 }
 
+void validate_attention(const AttentionArgs& args, void* stream) {
+  const Device device = args.q.device;
+  const Problem problem = make_problem(args, Output::required);
+  if (device == kCpu) {
+    validate_contents(problem);
+  } else {
+    validate_device_contents(
+        problem, {.device = device, .stream = stream, .workspace = nullptr, .sm_margin = 0});
+  }
+}
+
 /// Attention's indices are checked against the new lengths, but before the cache is written.
 void validate_both(const AppendProblem& append, const AttentionArgs& attend, void* stream) {
   const Device device = attend.q.device;
@@ -115,28 +128,83 @@ void validate_both(const AppendProblem& append, const AttentionArgs& attend, voi
               .lengths = append.lengths,
               .new_lengths = append.new_lengths},
              device, stream);
-  const Problem problem = make_problem(attend, Output::required);
-  if (device == kCpu) {
-    validate_contents(problem);
-  } else {
-    validate_device_contents(
-        problem, {.device = device, .stream = stream, .workspace = nullptr, .sm_margin = 0});
+  validate_attention(attend, stream);
+}
+
+/// Attention's descale as that of packed tokens, which `append_kv` takes for a batch of one.
+Tensor descale_of_packed(const char* name, Tensor descale) {
+  if (!descale || descale.rank != 2 || descale.shape[0] <= 1) return descale;
+  if (descale.strides[0] != 0) {
+    refuse(name, " has a batch stride of ", descale.strides[0], "; expected 0 or one element, ",
+           "since packed tokens with slot_mapping belong to no sequence");
   }
+  descale.shape[0] = 1;
+  return descale;
+}
+
+AppendProblem make_slot_append(const AttentionArgs& args, const NewTokens& tokens) {
+  for (const Argument& other :
+       {Argument(kNames.offsets, tokens.cu_seqlens), Argument("rotary_cos", tokens.rotary_cos),
+        Argument("rotary_sin", tokens.rotary_sin),
+        Argument("rotary_seqlens", tokens.rotary_seqlens)}) {
+    if (other) refuse(other.name(), " is given with slot_mapping; expected only one of them");
+  }
+  require_fit({kNames.k, tokens.k}, {"k", args.k}, tokens.k.shape[0]);
+  require_fit({kNames.v, tokens.v}, {"v", args.v}, tokens.k.shape[0]);
+  AppendArgs append{.k = tokens.k,
+                    .v = tokens.v,
+                    .k_cache = args.k,
+                    .v_cache = args.v,
+                    .slot_mapping = tokens.slot_mapping,
+                    .k_descale = args.k_descale,
+                    .v_descale = args.v_descale};
+  if (tokens.k.rank == 3) {
+    if (tokens.slot_mapping.rank == 1 && tokens.v.shape[0] == tokens.k.shape[0]) {
+      append.k.shape[0] = append.v.shape[0] =
+          std::min(tokens.k.shape[0], tokens.slot_mapping.shape[0]);
+    }
+    append.k_descale = descale_of_packed("k_descale", args.k_descale);
+    append.v_descale = descale_of_packed("v_descale", args.v_descale);
+  }
+  return make_append_problem(append, kNames);
+}
+
+/// Every check of both calls has passed.
+void launch_at_slots(const AppendProblem& append, const AttentionArgs& args, Workspace workspace,
+                     void* stream) {
+  run_append(append, args.q.device, stream);
+  attention(args, workspace, stream);
+}
+
+void append_at_slots_and_attend(const AttentionArgs& args, const NewTokens& tokens,
+                                Workspace workspace, void* stream) {
+  require_workspace(workspace, attention_workspace_bytes(args));
+  const AppendProblem append = make_slot_append(args, tokens);
+  if (validates(args.q.device, args.validate)) {
+    validate_append(append, kNames, args.q.device, stream);
+    validate_attention(args, stream);
+  }
+  launch_at_slots(append, args, workspace, stream);
 }
 
 }  // namespace
 
 size_t append_and_attend_workspace_bytes(const AttentionArgs& args, const NewTokens& tokens) {
+  if (tokens.slot_mapping) return attention_workspace_bytes(args);
   return workspace_parts(args, tokens).queries;
 }
 
 void append_and_attend(const AttentionArgs& args, const NewTokens& tokens, Workspace workspace,
                        void* stream) {
-  const WorkspaceParts ends = workspace_parts(args, tokens);
-  require_workspace(workspace, ends.queries);
   // Only the back end knows whether a margin leaves it an SM.
   if (args.sm_margin > 0) describe_attention(args);
+  if (tokens.slot_mapping) {
+    append_at_slots_and_attend(args, tokens, workspace, stream);
+    return;
+  }
 
+  const WorkspaceParts ends = workspace_parts(args, tokens);
+  require_workspace(workspace, ends.queries);
   auto* memory = static_cast<char*>(workspace.data);
   AppendProblem append = make_append(args, tokens);
   AttentionArgs attend = args;

@@ -8,7 +8,7 @@ from sglang.srt.model_executor.runner_utils.prefill_graph import is_in_full_pref
 from sglang.srt.runtime_context import get_schedule, get_spec
 from torch.utils._python_dispatch import _disable_current_modes
 
-import pagewarp
+from pagewarp.integrations.sglang import layer as calls
 from pagewarp.integrations.sglang.backend import PagewarpBackend
 
 
@@ -48,6 +48,8 @@ def check_call(backend, layer, batch, call, q, result):
         assert backend.shared_read_ends(mode).name == "POST_REPLAY"
     elif mode.is_decode():
         assert backend.shared_read_ends(mode).name == "IN_REPLAY"
+    if mode.is_decode() and not backend._is_latent:
+        assert call["slot_mapping"] is not None  # The same call writes the cache.
     if batch._attn_output is not None:
         assert result.data_ptr() == batch._attn_output.data_ptr()
     if backend._is_latent and layer.tp_k_head_num == 1:
@@ -61,7 +63,7 @@ def watched():
     forward, modes = PagewarpBackend.forward, set()
 
     def checked(backend, q, k, v, layer, forward_batch, *others, **options):
-        with patch.object(pagewarp, "attention", wraps=pagewarp.attention) as attention:
+        with patch.object(calls, "append_and_attend", wraps=calls.append_and_attend) as attention:
             result = forward(backend, q, k, v, layer, forward_batch, *others, **options)
         attention.assert_called_once()
         with _disable_current_modes():  # Or a graph would record it.

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ import vllm_on_cpu
 from pagewarp.integrations.vllm.backend import PagewarpBackend
 from pagewarp.integrations.vllm.layer import append_latent, attend_latent
 from pagewarp.integrations.vllm.log import report
+from support.memory import same_bits
 from support.traffic import STEPS, Traffic, padded
 from support.vllm_steps import LAYOUTS, new_cache, new_step
 
@@ -91,6 +93,26 @@ def test_a_window_a_softcap_sinks_and_narrower_values(config, fp8, causal):
     for batch in map(traffic.advance, STEPS):
         out = run(config, layer, traffic, batch, causal)
         traffic.check(batch, out, descales if fp8 else None, **options)
+
+
+def test_a_layer_that_shares_a_cache_does_not_write_it(config):
+    traffic = Traffic("cpu", 16)
+    layer = Attention(8, 64, 0.2, 2, prefix="layer")
+    layer.kv_cache, batch = new_cache(traffic), traffic.advance(STEPS[0])
+    out = run(config, layer, traffic, batch)
+    written = layer.kv_cache.clone()
+    layer.kv_sharing_target_layer_name = "earlier"  # As Gemma 4's speculator sets it.
+    assert same_bits(run(config, layer, traffic, replace(batch, k=-batch.k, v=-batch.v)), out)
+    assert same_bits(layer.kv_cache, written)
+
+
+def test_keys_that_were_written_apart_are_read(config):
+    traffic = Traffic("cpu", 16)
+    layer = Attention(8, 64, 0.2, 2, prefix="layer")
+    layer.kv_cache, batch = new_cache(traffic), traffic.advance(STEPS[0])
+    layer.impl.do_kv_cache_update(layer, batch.k, batch.v, layer.kv_cache, batch.slots)
+    with set_forward_context({"layer": new_step(traffic, batch)}, config):
+        traffic.check(batch, layer(batch.q.flatten(1), None, None), causal=True, scale=0.2)
 
 
 def test_a_latent_cache_in_fp8():

@@ -45,7 +45,7 @@ def _scores(given: dict[str, Any]) -> int:
     queries = _lengths(q, batch, offsets, given.get("seqused_q"))
     keys = _lengths(given["k"], batch, given.get("cu_seqlens_k"), given["seqused_k"], pages)
     pads, new = _read(given.get("cache_leftpad")) or [0] * batch, [0] * batch
-    if given.get("new_k") is not None:
+    if given.get("new_k") is not None and given["slot_mapping"] is None:
         new = _lengths(given["new_k"], batch, given["cu_seqlens_k_new"])
     keys = [max(old + added - pad, 0) for old, added, pad in zip(keys, new, pads, strict=True)]
     if (lists := given.get("block_indices")) is not None:

@@ -72,6 +72,17 @@ common: Callable[..., dispatch.Packed] = _packer(Group.COMMON, "q, k, v, ")
 uncommon: Callable[..., dispatch.Packed | None] = _packer(Group.UNCOMMON)
 new_tokens: Callable[..., dispatch.Packed | None] = _packer(Group.NEW_TOKENS)
 
+# `pagewarp.attention` with the options of new tokens too. Without any, it is that function.
+append_and_attend: Callable[..., Any] = _define(
+    "append_and_attend",
+    "q, k, v, *, ",
+    _defaults(*Group) | {"out": None},
+    [
+        *(line for group in Group for line in _packing(group)),
+        "return dispatch.attend(common, uncommon, new_tokens, out)",
+    ],
+)
+
 
 def attending(documented: _Function) -> _Function:
     """Gives the signature of `pagewarp.attention` its body, which packs the options and attends."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import pagewarp
+from pagewarp._core.ops import PREFIXES_SIZE
 
 _MAX_BATCH = 1024  # Of `pagewarp.find_prefixes`.
 _MAX_ROWS = 16  # Of a sequence and KV head. `pagewarp.attention` shares nothing among more.
@@ -39,8 +40,10 @@ class StepPrefixes:
             return None
         if self._first_layer is None or self._first_layer is layer:
             self._first_layer = layer
+            # The search writes all that attention reads, so this saves the launch of a fill.
+            out = lengths.new_empty(PREFIXES_SIZE, dtype=torch.int32)
             self._found = pagewarp.find_prefixes(
-                table, lengths, k.shape[1], cu_seqlens_q=offsets, cache_batch_idx=rows
+                table, lengths, k.shape[1], cu_seqlens_q=offsets, cache_batch_idx=rows, out=out
             )
         return self._found
 

@@ -49,8 +49,8 @@ class Server:
 
     def serve(self, batch, step=None, **options):
         step = step or self.describe(batch)
-        append(self.layer, batch.k, batch.v, *self.caches, batch.slots)
-        return attend(self.layer, batch.q.flatten(1), *self.caches, step, step.table, **options)
+        q, new = batch.q.flatten(1), (batch.k, batch.v, batch.slots)
+        return attend(self.layer, q, *self.caches, step, step.table, new=new, **options)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -87,7 +87,10 @@ def test_latent_attention(device, page):
     server = Server(traffic)
     server.caches[1] = server.caches[0][..., :512]
     for batch in map(traffic.advance, STEPS):
-        traffic.check(batch, server.serve(batch), causal=True, scale=0.1)
+        step = server.describe(batch)
+        append(server.layer, batch.k, batch.v, *server.caches, batch.slots, is_latent=True)
+        out = attend(server.layer, batch.q, *server.caches, step, step.table, is_latent=True)
+        traffic.check(batch, out, causal=True, scale=0.1)
 
 
 @pytest.mark.parametrize("page", [1, 64])
@@ -159,8 +162,7 @@ def test_one_graph_serves_padded_batches(device, page, in_place, drafts):
         return buffers.hold(step)
 
     def forward():
-        append(server.layer, k, v, *server.caches, slots)
-        return attend(server.layer, q, *server.caches, step, step.table)
+        return attend(server.layer, q, *server.caches, step, step.table, new=(k, v, slots))
 
     step = describe(slots[:6], slots[:6] + drafts, drafts, slots == 0)
     replay = replayable(forward, device)

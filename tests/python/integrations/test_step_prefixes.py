@@ -23,6 +23,7 @@ def searches(monkeypatch):
 
     def noted(table, *args, **options):
         tables.append(table)
+        options["out"].fill_(0x01010101)  # What the search leaves unwritten must not matter.
         return find(table, *args, **options)
 
     monkeypatch.setattr(pagewarp, "find_prefixes", noted)

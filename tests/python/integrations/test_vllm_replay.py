@@ -10,8 +10,7 @@ from support.vllm_steps import LAYOUTS, new_cache, new_scales, new_step
 
 def serve(layer, scales, batch, cache, step):
     out = batch.q.new_full((*batch.q.shape[:2], batch.v.shape[2]), torch.nan)
-    layer.append(scales, batch.k, batch.v, cache, step.slot_mapping)
-    layer.attend(scales, batch.q, cache, step, out)
+    layer.attend(scales, batch.q, cache, step, out, (batch.k, batch.v))
     return out
 
 
@@ -52,14 +51,16 @@ def test_an_fp8_cache_with_scales_for_its_heads(device, layout, values):
         traffic.check(batch, out, (scales._k_scale, scales._v_scale), causal=True, scale=0.1)
 
 
-def test_piecewise_graphs_pad_the_tokens_alone(device):
+@pytest.mark.parametrize("one_call", [True, False])
+def test_piecewise_graphs_pad_the_tokens_alone(device, one_call):
     traffic = Traffic(device, 16)
     cache, scales, layer = new_cache(traffic), new_scales(device), Layer(64, 0.2)
     for batch in map(traffic.advance, STEPS):
         q, k, v = (padded(x, 192, torch.nan) for x in (batch.q, batch.k, batch.v))
         step, out = new_step(traffic, batch), torch.full_like(q, torch.nan)
-        layer.append(scales, k, v, cache, step.slot_mapping)
-        layer.attend(scales, q, cache, step, out)
+        if not one_call:
+            layer.append(scales, k, v, cache, step.slot_mapping)
+        layer.attend(scales, q, cache, step, out, (k, v) if one_call else None)
         traffic.check(batch, out, causal=True, scale=0.2)
         assert not out[len(batch.q) :].any()
 
@@ -76,8 +77,7 @@ def test_one_full_graph_serves_every_padded_step(device, fp8, longest_query):
     layer, out = Layer(64, 0.2), torch.empty_like(q)
 
     def forward():
-        layer.append(scales, k, v, cache, step.slot_mapping)
-        layer.attend(scales, q, cache, step, out)
+        layer.attend(scales, q, cache, step, out, (k, v))
 
     replay = replayable(forward, device)
     for batch in batches:

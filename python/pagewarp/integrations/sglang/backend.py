@@ -205,13 +205,16 @@ class PagewarpBackend(AttentionBackend):
             sinks=sinks,
             out=out,
         )
-        if save_kv_cache and k is not None and v is not None:
-            append(layer, k, v, k_cache, v_cache, slots, is_latent=is_latent, k_rope=k_rope)
-            # Only here is `k` sure to be what the cache holds: a kernel that rotates and stores
-            # keys may leave it unrotated.
-            is_copy = not is_latent and k.dtype == k_cache.dtype
-            if step.is_whole and is_copy and page_size < _MIN_FAST_PAGE:
-                return over(k, v, step, None)
-        return over(k_cache, v_cache, step, table, is_latent=is_latent, q_rope=q_rope)
+        if not save_kv_cache or k is None or v is None:
+            return over(k_cache, v_cache, step, table, is_latent=is_latent, q_rope=q_rope)
+        if is_latent:
+            append(layer, k, v, k_cache, v_cache, slots, is_latent=True, k_rope=k_rope)
+            return over(k_cache, v_cache, step, table, is_latent=True, q_rope=q_rope)
+        # Only here is `k` sure to be what the cache holds: a kernel that rotates and stores keys
+        # may leave it unrotated.
+        if step.is_whole and k.dtype == k_cache.dtype and page_size < _MIN_FAST_PAGE:
+            append(layer, k, v, k_cache, v_cache, slots)
+            return over(k, v, step, None)
+        return over(k_cache, v_cache, step, table, new=(k, v, slots))
 
     forward_decode = forward_extend

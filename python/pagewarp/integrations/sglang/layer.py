@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import pagewarp
+from pagewarp._core.packing import append_and_attend
 from pagewarp.integrations.sglang.steps import Step
 
 
@@ -68,11 +69,14 @@ def attend(
     is_latent: bool = False,
     q_rope: Tensor | None = None,
     out: Tensor | None = None,
+    new: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Attends over a cache by `table`, or without one over the step's own packed keys.
 
-    With `q_rope`, a latent query is `q` and then `q_rope`.
+    With `q_rope`, a latent query is `q` and then `q_rope`. The same call first writes a plain
+    layer's `new` keys and values, which come with their slots, to the cache.
     """
+    new_k, new_v, slots = new or (None, None, None)
     k_descale, v_descale = _descales(layer, k, is_latent)
     heads, width = layer.tp_q_head_num, layer.v_head_dim
     if q_rope is None:
@@ -91,10 +95,13 @@ def attend(
             longest_query=step.longest_query,
             rows=step.rows,
         )
-    result: Tensor = pagewarp.attention(
+    result: Tensor = append_and_attend(
         q,
         k,
         v,
+        new_k=new_k,
+        new_v=new_v,
+        slot_mapping=slots,
         qv=qv,
         out=None if out is None else out.view(-1, heads, width),
         causal=causal and step.causal,

@@ -120,15 +120,16 @@ class PagewarpImpl(AttentionImpl):
     def do_kv_cache_update(
         self, layer: Scales, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        """For keys that no query comes with, such as the context of a DFlash draft."""
         if not self._is_encoder:
             self._layer.append(layer, key, value, kv_cache, slot_mapping)
 
     def forward(
         self,
-        layer: Scales,
+        layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
         attn_metadata: Any,
         output: Tensor,
@@ -136,13 +137,21 @@ class PagewarpImpl(AttentionImpl):
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         refuse(output_scale=output_scale, output_block_scale=output_block_scale)
+        new = None
+        # A speculator may tell a layer to share another's cache after it is built.
+        if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
+            new = key, value
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet.
             output.zero_()
         elif self._is_encoder:
+            assert key is not None
+            assert value is not None
             self._layer.encode(query, key, value, attn_metadata, output)
         elif self._divided is None:
-            self._layer.attend(layer, query, kv_cache, attn_metadata, output)
+            self._layer.attend(layer, query, kv_cache, attn_metadata, output, new)
         else:
+            if new is not None:
+                self._layer.append(layer, *new, kv_cache, attn_metadata.slot_mapping)
             self._divided.attend(layer, query, key, value, kv_cache, attn_metadata, output)
         return output
 
@@ -180,7 +189,7 @@ class HopperBackend(AttentionBackend):
 class PagewarpBackend(HopperBackend):
     """`--attention-backend PAGEWARP`: MHA and GQA over a 16-bit or FP8 cache."""
 
-    forward_includes_kv_cache_update = False
+    forward_includes_kv_cache_update = True
 
     @staticmethod
     def get_name() -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import pagewarp
+from pagewarp._core.packing import append_and_attend
 from pagewarp.integrations._step_prefixes import WithPrefixes
 
 
@@ -57,15 +58,28 @@ class Layer:
             k, v, k_cache, v_cache, slot_mapping=slots, k_descale=k_descale, v_descale=v_descale
         )
 
-    def attend(self, scales: Scales, q: Tensor, cache: Tensor, step: Step, out: Tensor) -> None:
+    def attend(
+        self,
+        scales: Scales,
+        q: Tensor,
+        cache: Tensor,
+        step: Step,
+        out: Tensor,
+        new: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """The same call first writes the `new` keys and values to the step's slots."""
+        new_k, new_v, slots = (None, None, None) if new is None else (*new, step.slot_mapping)
         k, v = self.split(cache)
         q_descale, k_descale, v_descale = descales_for(
             k, len(step.seq_lens), scales._q_scale, scales._k_scale, scales._v_scale
         )
-        pagewarp.attention(
+        append_and_attend(
             q,
             k,
             v,
+            new_k=new_k,
+            new_v=new_v,
+            slot_mapping=slots,
             causal=step.causal,
             window=self._sides(),
             scale=self.scale,
