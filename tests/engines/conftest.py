@@ -11,7 +11,12 @@ ROOT = Path(__file__).parents[2]
 
 sys.path.append(str(ROOT / "tests/python"))
 pytest.register_assert_rewrite(
-    "log_rows", "sglang_checks", "sglang_overheads", "support.reference", "tiny_models"
+    "invariance",
+    "log_rows",
+    "sglang_checks",
+    "sglang_overheads",
+    "support.reference",
+    "tiny_models",
 )
 
 # The engines read these when they are imported.

@@ -73,7 +73,14 @@ def left_to_sglang(folder, flags):
     [
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
         ("--kv-cache-dtype fp8_e4m3 --quantization-param-path x", "--quantization-param-path"),
-        ("--enable-deterministic-inference", "--enable-deterministic-inference"),
+        (
+            "--enable-deterministic-inference --speculative-algorithm NGRAM",
+            "deterministic inference with a tree of drafts",
+        ),
+        (
+            "--rl-on-policy-target fsdp --decode-attention-backend fa3",
+            "deterministic inference with two back ends",
+        ),
     ],
 )
 def test_a_setting_that_pagewarp_cannot_run_leaves_attention_to_sglang(flags, words, tmp_path):
@@ -81,6 +88,27 @@ def test_a_setting_that_pagewarp_cannot_run_leaves_attention_to_sglang(flags, wo
     names, log = forked(left_to_sglang, tmp_path, flags)
     assert "pagewarp" not in names
     assert log == [("attention", "SGLang", f"pagewarp does not take {words}")]
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "backend"),
+    [
+        ("llama", "--enable-deterministic-inference", "pagewarp"),
+        ("deepseek", "--rl-on-policy-target fsdp", "pagewarp"),
+        ("glm", "--enable-deterministic-inference", "dsa"),
+    ],
+)
+def test_deterministic_inference_keeps_pagewarp_and_the_radix_cache(name, flag, backend, tmp_path):
+    (models if backend == "dsa" else tiny_models).save(name, tmp_path)
+    settings = forked(resolved, tmp_path, flag)
+    assert settings["enable_deterministic_inference"]
+    assert (settings["attention_backend"], settings["disable_radix_cache"]) == (backend, False)
+
+
+def test_sglangs_own_sparse_kernels_are_still_refused_as_deterministic(tmp_path):
+    models.save("glm", tmp_path)
+    with pytest.raises(ValueError, match="supported for deterministic inference"):
+        forked(resolved, tmp_path, "--attention-backend dsa --enable-deterministic-inference")
 
 
 def test_llama_4_is_admitted_on_a_gpu(tmp_path):
@@ -158,7 +186,8 @@ def name_the_obstacles(folder):
         "HYV4ForCausalLM": {"model_config": other},
         "--enable-hisparse": flagged(enable_hisparse=True),
         "--enable-nvidia-megakernel": flagged(enable_nvidia_megakernel=True),
-        "--enable-deterministic-inference": flagged(rl_on_policy_target="fsdp"),
+        "deterministic inference with a tree of drafts": flagged(rl_on_policy_target="fsdp")
+        | {"spec_algorithm": Changed(None, is_ngram=lambda: True)},
         "--enable-unified-memory": {"runner_ids": Changed(None, is_translating=True)},
         "pooled index keys": backend_with(dsa_index_kpool=4),
         "a cache in a Changed": {"token_to_kv_pool": Changed(pool)},
@@ -191,6 +220,15 @@ def name_the_obstacles(folder):
     }.items():
         with change:
             check(words, attention=False, indexer=True)
+
+    mode = Changed(None, enable_deterministic_inference=True)
+    with (
+        changed(sparse, "get_exec", deterministic=mode),
+        patch.dict(os.environ, PAGEWARP_INDEXER="0"),
+        pytest.raises(ValueError, match="needs pagewarp for both"),
+    ):
+        sparse.adopt(runner.attn_backend, runner)
+    assert log[-1] == ("indexer", "SGLang", "PAGEWARP_INDEXER is 0")
 
     with pytest.raises(ValueError, match="its name for a separate sparse draft model"):
         dense.PagewarpBackend(runner)

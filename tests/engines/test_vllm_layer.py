@@ -3,10 +3,12 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, EncoderOnlyAttention
@@ -168,9 +170,10 @@ def test_selection_leaves_a_layer_to_vllm_and_says_why(config, log, options, rea
 def test_selection_leaves_a_deployment_to_vllm_and_says_why(config, log, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "get_device_capability", lambda *_: DeviceCapability(10, 0))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(parallel_state, "_DCP", SimpleNamespace(world_size=2, rank_in_group=1))
     assert get_attn_backend(64, torch.bfloat16, "auto").__module__.startswith("vllm.")
     report()
-    assert re.search("compute capability.*batch invariance", log.why())
+    assert re.search("compute capability.*context parallelism under VLLM_BATCH_INV", log.why())
 
 
 def test_selection_says_that_it_has_no_prefill_context_parallelism(config, log):

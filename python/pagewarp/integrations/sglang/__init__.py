@@ -18,14 +18,17 @@ def register() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from pagewarp.integrations.sglang.admission import admit
+    from pagewarp.integrations.sglang.admission import admit, admit_sparse_determinism
     from pagewarp.integrations.sglang.naming import leave_the_name
 
     choices.add_attention_backend_choices([NAME])
     choices.add_draft_attention_backend_choices([NAME])
+    choices.add_deterministic_attention_backend_choices([NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
     register_attention_backend(NAME)(_create)
     register_resolution_hook("handle_model_specific_adjustments")(admit)
     register_resolution_hook("handle_model_specific_adjustments")(leave_the_name)
+    register_resolution_hook("handle_deterministic_inference")(admit_sparse_determinism)
     HookRegistry.register("sglang.srt.runtime_context.publish", _configured, HookType.AFTER)
 
 

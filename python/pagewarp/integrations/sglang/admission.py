@@ -1,7 +1,8 @@
-"""Lets gpt-oss and Llama 4 start with pagewarp's attention.
+"""Takes pagewarp past SGLang's lists of back ends, where adding its name is not the way.
 
-SGLang holds each to a fixed list of back ends: those with sinks and sliding windows, and those with
-chunks. This one has them all, but a plugin cannot add to a list.
+SGLang holds gpt-oss and Llama 4 each to a fixed list: the back ends with sinks and sliding windows,
+and those with chunks. This one has them all, but a plugin cannot add to those lists. And a sparse
+model runs under the name `dsa`, which is deterministic only on pagewarp's kernels.
 """
 
 from collections.abc import Callable
@@ -50,3 +51,23 @@ def admit(arguments: Any, adjust: Callable[[Any], None]) -> None:
         adjust(arguments)
     finally:
         model_hook.attention_backends_of, model_hook.resolved_view = backends_of, view_of
+
+
+def admit_sparse_determinism(arguments: Any, check: Callable[[Any], None]) -> None:
+    """Runs SGLang's set-up of deterministic inference, with `dsa` listed if pagewarp was named."""
+    from sglang.srt.arg_groups import choices
+    from sglang.srt.arg_groups.model_override_base import attention_backends_of
+
+    is_named = set(attention_backends_of(arguments)) == {NAME}
+    lists = (
+        choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES,
+        choices.RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND,
+    )
+    extended = [names for names in lists if is_named and "dsa" not in names]
+    for names in extended:
+        names.append("dsa")
+    try:
+        check(arguments)
+    finally:
+        for names in extended:
+            names.remove("dsa")

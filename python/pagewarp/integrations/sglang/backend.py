@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, Shar
 from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.runtime_context import get_spec
+from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
@@ -43,6 +43,7 @@ class PagewarpBackend(AttentionBackend):
             partial(self.runner_ids.ids_in, _WINDOW) if self.kv_layers.routes_to(_WINDOW) else None,
         )
         self._is_latent = runner.use_mla_backend
+        self._is_invariant = get_exec().deterministic.enable_deterministic_inference
         self._chunk = support.chunk_of(runner)
         self._draft = draft
         self._branches = get_spec().speculative_eagle_topk or 1
@@ -185,7 +186,8 @@ class PagewarpBackend(AttentionBackend):
         elif not latent.may_expand(forward_batch):  # The model has a rule of its own.
             raise ValueError(
                 "pagewarp does not support latent keys that are expanded into heads after a cached "
-                "prefix or in a prefill graph. Choose another --attention-backend."
+                "prefix, in a prefill graph or under deterministic inference. "
+                "Choose another --attention-backend."
             )
         else:  # Whole prompts, expanded into heads. The model has stored their latent rows.
             assert k is not None
@@ -204,6 +206,7 @@ class PagewarpBackend(AttentionBackend):
             chunk=self._chunk if layer.use_irope else 0,
             sinks=sinks,
             out=out,
+            batch_invariant=self._is_invariant,
         )
         if not save_kv_cache or k is None or v is None:
             return over(k_cache, v_cache, step, table, is_latent=is_latent, q_rope=q_rope)
@@ -212,7 +215,8 @@ class PagewarpBackend(AttentionBackend):
             return over(k_cache, v_cache, step, table, is_latent=True, q_rope=q_rope)
         # Only here is `k` sure to be what the cache holds: a kernel that rotates and stores keys
         # may leave it unrotated.
-        if step.is_whole and k.dtype == k_cache.dtype and page_size < _MIN_FAST_PAGE:
+        has_all_keys = step.is_whole and k.dtype == k_cache.dtype
+        if has_all_keys and page_size < _MIN_FAST_PAGE and not self._is_invariant:
             append(layer, k, v, k_cache, v_cache, slots)
             return over(k, v, step, None)
         return over(k_cache, v_cache, step, table, new=(k, v, slots))

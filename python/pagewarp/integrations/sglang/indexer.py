@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.attention.dsa.dsa_topk_backend import TopkTransformMethod
 from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import pagewarp
@@ -16,6 +17,12 @@ class PagewarpIndexer(Indexer):
 
     `weights` ends in an axis of 1. Rows past the metadata's are padding, and list no key.
     """
+
+    def _should_skip_logits_computation(self, forward_batch: Any) -> bool:
+        """For a batch of short prompts, SGLang has another writer of keys and lists."""
+        if get_exec().deterministic.enable_deterministic_inference:
+            return False
+        return bool(super()._should_skip_logits_computation(forward_batch))
 
     def _get_topk_paged(
         self, forward_batch: Any, layer_id: int, q_fp8: Tensor, weights: Tensor, metadata: Any

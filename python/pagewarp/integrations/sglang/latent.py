@@ -11,6 +11,7 @@ from sglang.srt.models.deepseek_common.attention_backend_handler import (
     AttnForwardMethod,
 )
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
+from sglang.srt.runtime_context import get_exec
 
 from pagewarp.integrations.sglang import NAME
 
@@ -35,11 +36,13 @@ def keep_joined_if_needed(runner: Any) -> None:
 def may_expand(batch: Any) -> bool:
     """The model expands only the batch's own tokens, so they must be all of its keys.
 
-    A graph is captured without a cached prefix, but is replayed with one.
+    A graph is captured without a cached prefix, but is replayed with one. Expanded keys also give a
+    token other bits than decoding does.
     """
     return bool(
         batch.forward_mode.is_extend_without_speculative()
         and not is_in_prefill_graph_scope()
+        and not get_exec().deterministic.enable_deterministic_inference
         and not any(batch.extend_prefix_lens_cpu)
     )
 

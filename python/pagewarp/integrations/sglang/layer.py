@@ -70,6 +70,7 @@ def attend(
     q_rope: Tensor | None = None,
     out: Tensor | None = None,
     new: tuple[Tensor, Tensor, Tensor] | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Attends over a cache by `table`, or without one over the step's own packed keys.
 
@@ -84,7 +85,8 @@ def attend(
     else:
         q, qv, k = q_rope, q.reshape(-1, heads, width), k[..., width:]
     prefixes = None
-    if table is step.table and not (is_latent or chunk) and layer.sliding_window_size < 0:
+    may_share = not (is_latent or chunk or batch_invariant) and layer.sliding_window_size < 0
+    if may_share and table is step.table:
         prefixes = step.prefixes.for_layer(
             layer,
             q,
@@ -116,6 +118,7 @@ def attend(
         page_table=table,
         cache_batch_idx=None if table is None else step.rows,
         max_seqlen_q=step.longest_query,
+        batch_invariant=batch_invariant,
         k_descale=k_descale,
         v_descale=v_descale,
         tree_mask=step.tree_mask,

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import pagewarp
 from pagewarp.integrations._engine_parts import Part
 from pagewarp.integrations.sglang.indexer import PagewarpIndexer
 from pagewarp.integrations.sglang.layer import paged
+from pagewarp.integrations.sglang.log import report
 from pagewarp.integrations.sglang.sparse_support import indexers_of, takes
 from pagewarp.integrations.sglang.support import check_device
 
@@ -34,12 +36,21 @@ def _created(_result: None, backend: Any, model_runner: Any, *_: object, **__: o
 def adopt(backend: Any, runner: Any) -> None:
     """Takes what pagewarp can run of a new back end and its model, and notes who runs each part."""
     check_device(runner)  # The experts are pagewarp's, whoever attends.
-    if takes(Part.SPARSE_ATTENTION, backend, runner):
+    attends, selects = (takes(x, backend, runner) for x in (Part.SPARSE_ATTENTION, Part.INDEXER))
+    if get_exec().deterministic.enable_deterministic_inference:
+        if not (attends and selects):
+            report()
+            raise ValueError(
+                "--enable-deterministic-inference needs pagewarp for both a sparse model's "
+                "attention and its indexer. Its table in the log says why it had to leave one."
+            )
+        backend.supports_mha_one_shot = False  # Expanded keys would give a prompt other bits.
+    if attends:
         backend.__class__ = PagewarpSparseBackend
         # Of SGLang's routes to a kernel, this one passes the cache as it lies, with slots, counts
         # and both parts of the query. It also makes no plan for FlashMLA.
         backend.dsa_prefill_impl = backend.dsa_decode_impl = "fa3"
-    if takes(Part.INDEXER, backend, runner):
+    if selects:
         for indexer in indexers_of(runner):
             indexer.__class__ = PagewarpIndexer
 
@@ -70,6 +81,7 @@ class PagewarpSparseBackend(DeepseekSparseAttnBackend):
             cache_format="ds-v3.2" if is_packed else None,
             # Parallelism may pad either the counts or the rows. A row of padding lists no slot.
             counts=cache_seqlens[:rows] if len(cache_seqlens) >= rows else None,
+            batch_invariant=get_exec().deterministic.enable_deterministic_inference,
         )
         return out
 

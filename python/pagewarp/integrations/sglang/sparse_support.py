@@ -8,7 +8,8 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 from pagewarp.integrations._engine_parts import Part, present
 from pagewarp.integrations.sglang.log import roster
-from pagewarp.integrations.sglang.settings import is_deterministic
+from pagewarp.integrations.sglang.settings import DETERMINISTIC_TREES, is_deterministic
+from pagewarp.integrations.sglang.support import has_trees
 
 # DeepSeek-V3.2, GLM-5 and their draft layers. The other sparse models add steps of their own.
 _MODELS = (
@@ -43,7 +44,7 @@ def _of_both(backend: Any, runner: Any) -> dict[str, Any]:
         "--enable-hisparse": runner.server_args.enable_hisparse,
         "--enable-unified-memory": runner.runner_ids.is_translating,
         "--enable-nvidia-megakernel": runner.server_args.enable_nvidia_megakernel,
-        "--enable-deterministic-inference": is_deterministic(runner.server_args),
+        DETERMINISTIC_TREES: is_deterministic(runner.server_args) and has_trees(runner),
         "pooled index keys": backend.dsa_index_kpool > 1,
         f"a cache in a {pool}": pool != "DSATokenToKVPool",  # The others shard or offload it.
     }

@@ -78,6 +78,8 @@ def _of_speculation(runner: Any) -> Iterator[str]:
     if algorithm.name not in settings.ALGORITHMS:
         yield f"--speculative-algorithm {algorithm.name}"
     elif has_trees(runner):
+        if settings.is_deterministic(runner.server_args):  # SGLang may have chosen the tree itself.
+            yield settings.DETERMINISTIC_TREES
         if spec.speculative_num_draft_tokens > 64:
             yield "a tree of more than 64 drafts"
         if any(layer.sliding_window_size >= 0 for layer in _layers(runner)):

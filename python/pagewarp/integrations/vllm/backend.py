@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -110,7 +111,8 @@ class PagewarpImpl(AttentionImpl):
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
         self._is_encoder = attn_type in _ENCODERS
-        self._layer = Layer(head_size, self.scale, sliding_window, logits_soft_cap or 0.0, sinks)
+        softcap, invariant = logits_soft_cap or 0.0, envs.VLLM_BATCH_INVARIANT
+        self._layer = Layer(head_size, self.scale, sliding_window, softcap, sinks, invariant)
         self._divided: DividedLayer | None = None
 
     def divide(self, exchange: Exchange) -> None:
@@ -168,6 +170,10 @@ class HopperBackend(AttentionBackend):
     @classmethod
     def supports_compute_capability(cls, capability: tuple[int, int]) -> bool:
         return tuple(capability) == (9, 0)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @classmethod
     def supports_combination(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.platforms import current_platform
@@ -126,6 +127,9 @@ def _in_layer(backend: Any, layer: Any) -> Iterator[str]:
     capability = current_platform.get_device_capability()
     if reasons := backend.validate_configuration(device_capability=capability, **layer._asdict()):
         yield f"these layers ({'; '.join(reasons)})"
+    # A prompt's own keys and its context are merged where decoding has no seam.
+    if layer.use_batch_invariant and get_dcp_world_size_and_rank()[0] > 1:
+        yield "decode context parallelism under VLLM_BATCH_INVARIANT"
     yield from _options.get()
 
 
@@ -133,8 +137,12 @@ def _in_v32(layer: Any, config: Any) -> Iterator[str]:
     from pagewarp.integrations.vllm.sparse import PagewarpSparseBackend
 
     yield from _in_layer(PagewarpSparseBackend, layer)
-    if (rank := config.model_config.hf_text_config.kv_lora_rank) != 512:
-        yield f"a kv_lora_rank of {rank}"
+    model = config.model_config.hf_text_config
+    if model.kv_lora_rank != 512:
+        yield f"a kv_lora_rank of {model.kv_lora_rank}"
+    # vLLM turns such a list into slots with atomics, which leave them in any order.
+    if layer.use_batch_invariant and model.index_topk > 4096 and model.index_topk.bit_count() > 1:
+        yield f"an index_topk of {model.index_topk} under VLLM_BATCH_INVARIANT"
 
 
 def _in_v4(config: Any) -> Iterator[str]:
@@ -147,6 +155,8 @@ def _in_v4(config: Any) -> Iterator[str]:
         {
             f"{dtype} queries": not PagewarpSparseBackend.supports_dtype(dtype),
             f"a head_dim and qk_rope_head_dim of {widths}": widths != (512, 64),
+            # The back ends of its caches are vLLM's, and they refuse the mode.
+            "DeepSeek-V4 under VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         },
     )
 
@@ -174,5 +184,4 @@ def _in_deployment(config: Any) -> dict[str, bool]:
             max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
         ),
         "HiSparse": config.attention_config.hisparse_config is not None,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
     }

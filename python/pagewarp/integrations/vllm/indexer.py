@@ -17,7 +17,10 @@ from vllm.model_executor.layers.sparse_attn_indexer import (
     should_skip_indexer_scoring,
 )
 from vllm.models.deepseek_v32 import attention as deepseek_v32
-from vllm.v1.attention.backend import AttentionMetadataBuilder, subclass_attention_backend
+from vllm.v1.attention.backend import (
+    AttentionMetadataBuilder,
+    subclass_attention_backend_with_overrides,
+)
 from vllm.v1.attention.backends.mla.compressor_utils import get_compressed_slot_mapping
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBuilder
 
@@ -107,7 +110,11 @@ def adopt(indexer: Any) -> None:
 @cache
 def _with_builder(backend: type) -> Any:
     """The cache keeps its page size and layout, which the model's writer depends on."""
-    return subclass_attention_backend("Pagewarp", backend, PagewarpIndexerBuilder)
+    overrides = {
+        "get_builder_cls": staticmethod(lambda: PagewarpIndexerBuilder),
+        "supports_batch_invariance": staticmethod(lambda: True),
+    }
+    return subclass_attention_backend_with_overrides("Pagewarp", backend, overrides)
 
 
 def _prepare_for_v32(own: Callable[..., Any], *args: Any, has_indexer: bool, **options: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
     MLACommonDecodeMetadata,
@@ -26,6 +27,8 @@ from pagewarp.integrations.vllm.context_parallel import (
 )
 from pagewarp.integrations.vllm.divided import MASKED_KEYS, share_options
 from pagewarp.integrations.vllm.layer import Scales, append_latent, attend_latent
+
+_ANY_QUERIES = 2**31 - 1
 
 
 @dataclass
@@ -63,6 +66,8 @@ class PagewarpMLABuilder(MLACommonMetadataBuilder):
                 _check_divided(vllm_config, name)
             kwargs["supports_dcp_with_varlen"] = True
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, *args, **kwargs)
+        if envs.VLLM_BATCH_INVARIANT:  # Expanded keys would give a prompt other bits.
+            self.reorder_batch_threshold = _ANY_QUERIES
         if divided:
             config = self.vllm_config
             self.reorder_batch_threshold = MASKED_KEYS
@@ -161,6 +166,7 @@ class PagewarpMLAImpl(MLACommonImpl):
             table=decodes.block_table,
             longest_query=decodes.max_query_len,
             descale=layer._k_scale,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **share_options(decodes.words) if is_share else {},
         )
         return (result[0], result[1].T) if is_share else (result, None)
@@ -212,6 +218,7 @@ class PagewarpMLAPrefill(MLAPrefillBackend):
             scale=self.scale,
             cu_seqlens_q=offsets,
             cu_seqlens_k=offsets,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
             out=out,
             return_lse=return_softmax_lse,
         )
@@ -226,6 +233,7 @@ class PagewarpMLAPrefill(MLAPrefillBackend):
             scale=self.scale,
             cu_seqlens_q=chunk.query_start_loc,
             cu_seqlens_k=chunk.cu_seq_lens,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
             out=out,
             return_lse=True,
         )

@@ -48,6 +48,7 @@ class Layer:
     window: int | None = None  # Counts the query's own key.
     softcap: float = 0.0
     sinks: Tensor | None = None
+    batch_invariant: bool = False
 
     def append(self, scales: Scales, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
         k_cache, v_cache = self.split(cache)
@@ -89,6 +90,7 @@ class Layer:
             seqused_k=step.seq_lens,
             page_table=step.block_table,
             max_seqlen_q=step.max_query_len,
+            batch_invariant=self.batch_invariant,
             q_descale=q_descale if q.dtype == torch.float8_e4m3fn else None,
             k_descale=k_descale,
             v_descale=v_descale,
@@ -109,11 +111,12 @@ class Layer:
             cu_seqlens_q=step.query_start_loc,
             cu_seqlens_k=step.query_start_loc,
             max_seqlen_q=step.max_query_len,
+            batch_invariant=self.batch_invariant,
             out=out,
         )
 
     def _prefixes(self, q: Tensor, k: Tensor, step: Step) -> Tensor | None:
-        if self.window is not None:
+        if self.window is not None or self.batch_invariant:
             return None
         return step.prefixes.for_layer(
             self,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonImpl,
@@ -36,6 +37,8 @@ class PagewarpSparseBuilder(SparseMLACommonMetadataBuilder):
         super().__init__(*args, **kwargs)
         longest = PagewarpMLABuilder.reorder_batch_threshold
         self._init_reorder_batch_threshold(longest, supports_spec_as_decode=True)
+        if envs.VLLM_BATCH_INVARIANT:  # The dense back end would give a prompt other bits.
+            self.vllm_config.attention_config.sparse_mla_force_mqa = True
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Each row's request is all that is not a view of the runner's buffers."""
@@ -72,6 +75,7 @@ class PagewarpSparseImpl(SparseMLACommonImpl):
             scale=self.scale,
             cache_format="ds-v3.2" if self.kv_cache_dtype == "fp8_ds_mla" else None,
             counts=valid_counts,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
         return out, None
 
