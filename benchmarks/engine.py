@@ -1,4 +1,4 @@
-"""Tokens per second of stock vLLM and of vLLM with pagewarp, on a checkpoint or a published shape.
+"""Tokens per second of vLLM or SGLang with and without pagewarp, on a checkpoint or a model shape.
 
 Each side runs in a process of its own. Their log-probabilities must agree, over a long prompt and
 over decoding steps that share prefixes, or no time is reported. The best round of a load counts.
@@ -17,34 +17,29 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from engine_parts.engines import ENGINES, Engine
 from engine_parts.loads import LOADS, Load, checks
-from engine_parts.shapes import RANDOM_WEIGHTS, SHAPES
+from engine_parts.shapes import SHAPES
 from engine_parts.side import Side
 
-STOCK, OURS = "stock vLLM", "vLLM with pagewarp"
-SIDES = {STOCK: {}, OURS: {"attention_backend": "PAGEWARP"}}
-OPTIONS = {"max_num_seqs": 128, "max_num_batched_tokens": 8192}
-# vLLM would fill the card, and the check needs room for a prompt's logits.
-OWN_CARD = {"gpu_memory_utilization": 0.9}
-# Once the cache has a size, the fraction is only what must be free when an engine starts.
-SHARED_CARD = {"kv_cache_memory_bytes": 10 * 2**30, "gpu_memory_utilization": 0.1}
 MIN_CORRELATION = 0.99
 
 
-def plugins() -> dict[str, list[str]]:
+def plugins(engine: Engine) -> tuple[list[str], list[str]]:
     """For each side. The stock one does not even load pagewarp's hooks."""
-    installed = {entry.name for entry in entry_points(group="vllm.general_plugins")}
-    if "pagewarp" not in installed:
+    if "pagewarp" not in {entry.name for entry in entry_points(group=engine.plugin_group)}:
         raise SystemExit(
-            f"pagewarp's vLLM plugin is not installed for {sys.executable}: install pagewarp there "
-            "with pip, since vLLM finds it by its entry point and not on PYTHONPATH"
+            f"pagewarp's {engine.name} plugin is not installed for {sys.executable}: install "
+            f"pagewarp there with pip, since {engine.name} finds it by its entry point and not on "
+            "PYTHONPATH"
         )
-    if "VLLM_PLUGINS" in os.environ:
-        allowed = set(os.environ["VLLM_PLUGINS"].split(","))
-    else:  # The variable covers all of vLLM's groups of plugins.
-        groups = (group for group in entry_points().groups if group.startswith("vllm."))
+    if engine.plugin_variable in os.environ:
+        allowed = set(os.environ[engine.plugin_variable].split(","))
+    else:
+        package = engine.plugin_group.split(".")[0]
+        groups = (group for group in entry_points().groups if group.startswith(f"{package}."))
         allowed = {entry.name for group in groups for entry in entry_points(group=group)}
-    return {STOCK: sorted(allowed - {"pagewarp"}), OURS: sorted(allowed | {"pagewarp"})}
+    return sorted(allowed - {"pagewarp"}), sorted(allowed | {"pagewarp"})
 
 
 def agreement(stock: dict[str, list[float]], ours: dict[str, list[float]]) -> dict[str, float]:
@@ -65,24 +60,31 @@ def describe(correlations: dict[str, float]) -> str:
 
 
 def compare(
-    options: dict[str, Any], loads: dict[str, Load], rounds: int, together: bool
+    engine: Engine,
+    model: str,
+    options: dict[str, Any],
+    loads: dict[str, Load],
+    rounds: int,
+    together: bool,
 ) -> dict[str, Any]:
-    allowed, logprobs = plugins(), {}
-    seconds: dict[str, dict[str, list[float]]] = {load: {STOCK: [], OURS: []} for load in loads}
-    for names in [[STOCK, OURS]] if together else [[STOCK], [OURS]]:
+    stock, ours = engine.sides
+    allowed, logprobs = dict(zip(engine.sides, plugins(engine), strict=True)), {}
+    settings = {stock: options, ours: options | {"attention_backend": engine.backend}}
+    seconds: dict[str, dict[str, list[float]]] = {load: {stock: [], ours: []} for load in loads}
+    for names in [[stock, ours]] if together else [[stock], [ours]]:
         with ExitStack() as running:
             sides = []
             for name in names:
                 print(f"Starting {name}. A first start may compile for minutes.", file=sys.stderr)
-                sides.append(Side(name, allowed[name]))
+                sides.append(Side(engine, name, allowed[name]))
                 running.callback(sides[-1].stop)
-                sides[-1].ask("start", options | SIDES[name], loads)
+                sides[-1].ask("start", model, settings[name], loads)
             machine, *_ = [side.answer("did not start") for side in sides]
             for side in sides:
                 side.ask("logprobs", *checks(loads.values()))
                 logprobs[side.name] = side.answer("failed in the check")
-            if OURS in logprobs:
-                correlations = agreement(logprobs[STOCK], logprobs[OURS])
+            if ours in logprobs:
+                correlations = agreement(logprobs[stock], logprobs[ours])
             for number, (name, load), side in product(range(1, rounds + 1), loads.items(), sides):
                 # The seed is new each round, or the prefix cache would already hold the prompts.
                 side.ask("seconds", load, f"{name} {number}")
@@ -93,20 +95,22 @@ def compare(
 
 
 def summary(load: Load, seconds: dict[str, list[float]]) -> dict[str, Any]:
-    rates = {side: (load.tokens_in + load.tokens_out) / min(seconds[side]) for side in SIDES}
+    rates = {side: (load.tokens_in + load.tokens_out) / min(seconds[side]) for side in seconds}
+    stock, ours = rates.values()
     return {
         "tokens_in": load.tokens_in,
         "tokens_out": load.tokens_out,
         "seconds": seconds,
         "tokens_per_second": rates,
-        "ratio": rates[OURS] / rates[STOCK],
+        "ratio": ours / stock,
     }
 
 
-def show(results: dict[str, Any]) -> None:
+def show(engine: Engine, results: dict[str, Any]) -> None:
     print("{model}, {weights} weights".format(**results), end=": ")
-    print("{device}, vLLM {vllm}, PyTorch {torch}\n".format(**results["machine"]))
-    print(f"| Load | Tokens in | Tokens out | Tokens/s, {STOCK} | Tokens/s, {OURS} | Ratio |")
+    print("{device}, {0} {engine}, PyTorch {torch}\n".format(engine.name, **results["machine"]))
+    stock, ours = engine.sides
+    print(f"| Load | Tokens in | Tokens out | Tokens/s, {stock} | Tokens/s, {ours} | Ratio |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, load in results["loads"].items():
         numbers = load["tokens_in"], load["tokens_out"], *load["tokens_per_second"].values()
@@ -119,6 +123,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", help=f"a checkpoint's folder or hub name, or a shape: {', '.join(SHAPES)}")
+    add("--engine", choices=ENGINES, default="vllm", help="default: vllm")
     add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="default: all")
     add("--rounds", type=int, default=3, help="default: 3; the first may include compilation")
     add(
@@ -126,13 +131,13 @@ def arguments() -> argparse.Namespace:
         type=json.loads,
         default={},
         metavar="JSON",
-        help="arguments of vllm.LLM for both sides, such as "
-        """'{"tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}'""",
+        help="arguments of vllm.LLM or sglang.Engine for both sides, such as "
+        """'{"kv_cache_dtype": "fp8_e4m3"}'""",
     )
     add(
         "--together",
         action=argparse.BooleanOptionalAction,
-        help="the sides share the card, with 10 GiB of cache each, and take turns, as they do for "
+        help="the sides share the card, with a small cache each, and take turns, as they do for "
         "a shape; for a checkpoint, they run one after the other",
     )
     add("--json", type=Path, metavar="FILE", help="save the results, with every round's time")
@@ -148,11 +153,12 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
-    shape = SHAPES.get(args.model)
+    engine, shape = ENGINES[args.engine], SHAPES.get(args.model)
     together = bool(shape) if args.together is None else args.together
-    options = OPTIONS | (SHARED_CARD if together else OWN_CARD) | (RANDOM_WEIGHTS if shape else {})
-    options |= args.engine_args
+    options = engine.options | (engine.shared_card if together else engine.own_card)
+    options |= (engine.random_weights if shape else {}) | args.engine_args
     results = {
+        "engine": engine.name,
         "model": args.model,
         "weights": "random" if shape else "its own",
         "together": together,
@@ -161,11 +167,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if shape:
             Path(folder, "config.json").write_text(json.dumps(shape))
-        options["model"] = folder if shape else args.model
-        results |= compare(
-            options, {name: LOADS[name] for name in args.loads}, args.rounds, together
-        )
-    show(results)
+        loads = {name: LOADS[name] for name in args.loads}
+        model = folder if shape else args.model
+        results |= compare(engine, model, options, loads, args.rounds, together)
+    show(engine, results)
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n")
 

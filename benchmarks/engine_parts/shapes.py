@@ -85,10 +85,3 @@ SHAPES: dict[str, dict[str, Any]] = {
         "scoring_func": "sigmoid",
     },
 }
-# Arguments of vllm.LLM for a shape. Naming the class makes each worker import our loader too.
-RANDOM_WEIGHTS = {
-    "dtype": "bfloat16",
-    "skip_tokenizer_init": True,
-    "load_format": "redrawn",
-    "worker_extension_cls": "engine_parts.weights.Embeddings",
-}

@@ -6,31 +6,26 @@ import signal
 import time
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import resource_tracker
 from typing import Any, cast
 
-# Each gives way to the user's own setting.
-ENVIRONMENT = {
-    "VLLM_LOGGING_LEVEL": "WARNING",  # It still says which parts pagewarp leaves to vLLM.
-    # The scheduler then has all of a load before its first step, and both sides batch alike.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # It would compile for minutes. The first round compiles only what the loads need.
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-}
+from engine_parts.engines import Engine
+
 SECONDS_TO_STOP = 20
 
 
 class Side:
-    def __init__(self, name: str, plugins: list[str]) -> None:
+    def __init__(self, engine: Engine, name: str, plugins: list[str]) -> None:
         self.name = name
         # Started here, it outlives the side and removes the shared memory that its workers leave.
         resource_tracker.ensure_running()
-        # Forking is safe, since this process imports neither PyTorch nor vLLM.
+        # Forking is safe, since this process imports neither PyTorch nor the engine.
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=self._serve, args=(theirs, plugins))
+        self._process = context.Process(target=self._serve, args=(theirs, engine, plugins))
         self._process.start()
-        # vLLM's workers join this group, so they can be stopped even after the side has died.
+        # The workers join this group, so they can be stopped even after the side has died.
         self._group = cast(int, self._process.pid)
         os.setpgid(self._group, self._group)
         theirs.close()
@@ -65,13 +60,13 @@ class Side:
         self._process.join()
         self._pipe.close()
 
-    def _serve(self, pipe: Any, plugins: list[str]) -> None:
+    def _serve(self, pipe: Any, engine: Engine, plugins: list[str]) -> None:
         self._pipe.close()
-        os.environ.update(ENVIRONMENT | dict(os.environ), VLLM_PLUGINS=",".join(plugins))
+        os.environ.update(engine.environment | dict(os.environ))
+        # To SGLang, an empty value allows every plugin.
+        os.environ[engine.plugin_variable] = ",".join(plugins) or ","
         try:
-            from engine_parts.runner import Runner
-
-            runner = Runner()
+            runner = import_module(engine.runner).Runner()
             while True:
                 method, args = pipe.recv()
                 pipe.send((None, getattr(runner, method)(*args)))

@@ -68,7 +68,7 @@ def forked(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def _avoid_native_kernels():
+def avoid_native_kernels():
     rotary._is_cpu = True  # Or it looks for vLLM's kernel, although it runs the PyTorch form.
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Only with a device.
     torch.cuda.synchronize = Mock()  # A draft model calls it when it takes the target's head.
@@ -82,7 +82,7 @@ def _avoid_native_kernels():
 
 def resolve(folder, flags):
     """What `sglang serve` makes of its command line."""
-    _avoid_native_kernels()
+    avoid_native_kernels()
     load_plugins()
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)

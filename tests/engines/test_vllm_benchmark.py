@@ -23,10 +23,11 @@ import vllm_on_cpu
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 import engine
-from engine import OURS, STOCK
-from engine_parts import loads, runner, side, weights
+from engine_parts import loads, side, vllm_runner, weights
+from engine_parts.engines import VLLM
 from engine_parts.loads import Load
 
+STOCK, OURS = VLLM.sides
 OPTIONS = {
     "skip_tokenizer_init": True,
     "enforce_eager": True,
@@ -69,8 +70,8 @@ def on_cpu(monkeypatch):
     """Stock vLLM has no kernels for this CPU, so pagewarp's stand in for them."""
     vllm_on_cpu.install(monkeypatch)
     vllm_on_cpu.skip_expert_kernels(monkeypatch)
-    monkeypatch.setitem(engine.SIDES, STOCK, engine.SIDES[OURS])
-    monkeypatch.setattr(engine, "plugins", lambda: {name: ["pagewarp"] for name in engine.SIDES})
+    monkeypatch.setitem(VLLM.options, "attention_backend", VLLM.backend)
+    monkeypatch.setattr(engine, "plugins", lambda _: (["pagewarp"], ["pagewarp"]))
     # Triton's interpreter samples slowly.
     monkeypatch.setattr(loads, "CHECKED_REQUESTS", 4)
     monkeypatch.setattr(loads, "CHECKED_STEPS", 3)
@@ -86,11 +87,11 @@ def no_engine(monkeypatch, tmp_path):
     log = tmp_path / "log"
 
     class Runner:
-        def start(self, options, _):
+        def start(self, _, options, __):
             self.name = OURS if "attention_backend" in options else STOCK
             self.rounds = [5.0, 2.0, 3.0] if self.name == STOCK else [9.0, 4.0, 1.0]
             assert options["kv_cache_dtype"] == "fp8"
-            return dict.fromkeys(["device", "vllm", "torch"], "")
+            return dict.fromkeys(["device", "engine", "torch"], "")
 
         def logprobs(self, *_):
             return {"prompt": [-1, -2, -4]}
@@ -100,7 +101,7 @@ def no_engine(monkeypatch, tmp_path):
                 print(json.dumps([self.name, load.prompts(seed)]), file=file)
             return self.rounds.pop(0)
 
-    monkeypatch.setattr(runner, "Runner", Runner)
+    monkeypatch.setattr(vllm_runner, "Runner", Runner)
     return lambda: zip(*map(json.loads, log.read_text().splitlines()), strict=True)
 
 
@@ -117,9 +118,9 @@ def test_a_side_that_decodes_wrongly_fails_the_check(run, on_cpu, checkpoint, mo
         """Only the steps in which all four requests decode."""
         return attention(-q if len(q) == 4 else q, *args, **options)
 
-    def side_with_fault(name, plugins):
+    def side_with_fault(kind, name, plugins):
         monkeypatch.setattr(pagewarp, "attention", wrong if name == OURS else attention)
-        return side.Side(name, plugins)
+        return side.Side(kind, name, plugins)
 
     monkeypatch.setattr(engine, "Side", side_with_fault)
     with pytest.raises(SystemExit, match=r"disagree.* 1\.0000 \(prompt\) and -?0\.\d+ \(decod"):
@@ -141,13 +142,10 @@ def test_a_shape_gets_the_same_random_weights_on_both_sides(run, on_cpu, monkeyp
 def test_padding_does_not_change_random_experts():
     def drawn(hidden, inner):
         experts = SimpleNamespace(
-            moe_config=SimpleNamespace(
-                hidden_dim_unpadded=96, intermediate_size_per_partition_unpadded=32
-            ),
             w13_weight=torch.ones(2, 2 * inner, hidden // 2, dtype=torch.uint8),
             w2_weight=torch.ones(2, hidden, inner // 2, dtype=torch.uint8),
         )
-        weights.redraw_mxfp4("experts", experts)
+        weights.redraw_mxfp4("experts", experts, 96, 32)
         return experts.w13_weight, experts.w2_weight
 
     for plain, padded in zip(drawn(96, 32), drawn(256, 128), strict=True):
@@ -173,7 +171,7 @@ def test_each_round_has_new_tokens_and_the_best_counts(run, no_engine, flags, or
     assert "secret" not in str(results)
     names, prompts = no_engine()
     assert list(names) == order
-    stock, ours = ([p for n, p in zip(names, prompts, strict=True) if n == s] for s in engine.SIDES)
+    stock, ours = ([p for n, p in zip(names, prompts, strict=True) if n == s] for s in VLLM.sides)
     assert stock == ours
     # Two system prompts in each of three rounds.
     assert len({tuple(prompt[:32]) for prompts in stock for prompt in prompts}) == 6
@@ -190,7 +188,7 @@ def test_a_side_that_dies_is_noticed_and_its_worker_stopped(run, no_engine, monk
             signal.pause()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(runner.Runner, "seconds", die)
+    monkeypatch.setattr(vllm_runner.Runner, "seconds", die)
     monkeypatch.setattr(side, "SECONDS_TO_STOP", 0.5)  # Some containers never collect an orphan.
     closed, held = multiprocessing.Pipe(duplex=False)
     with pytest.raises(SystemExit, match=f"{STOCK} failed in tiny: it died with exit code -9"):
@@ -206,11 +204,11 @@ def test_values_without_a_correlation_fail_the_check(ours):
 
 
 def test_only_our_side_loads_the_plugin(monkeypatch):
-    stock, ours = engine.plugins().values()
+    stock, ours = engine.plugins(VLLM)
     assert set(stock) ^ set(ours) == {"pagewarp"} < set(ours)
     monkeypatch.setattr(engine, "entry_points", lambda **_: [])
     with pytest.raises(SystemExit, match="plugin is not installed"):
-        engine.plugins()
+        engine.plugins(VLLM)
 
 
 @pytest.mark.parametrize("name", loads.LOADS)
