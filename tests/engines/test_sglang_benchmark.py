@@ -12,9 +12,9 @@ import torch
 from sglang.srt import plugins
 from sglang.srt.layers.moe.token_dispatcher import standard
 
-import pagewarp
 import sglang_on_cpu
 import tiny_models
+from pagewarp.integrations.sglang import layer
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
@@ -85,13 +85,13 @@ def test_a_checkpoint_is_checked_and_timed(run, checkpoint, capfd):
 
 
 def test_a_side_that_decodes_wrongly_fails_the_check(run, checkpoint, monkeypatch):
-    attention = pagewarp.attention
+    attention = layer.append_and_attend
 
     def wrong(q, *args, **options):
         """Only the steps in which all four requests decode."""
         return attention(-q if len(q) == 4 else q, *args, **options)
 
-    monkeypatch.setattr(pagewarp, "attention", wrong)
+    monkeypatch.setattr(layer, "append_and_attend", wrong)
     with pytest.raises(SystemExit, match=r"disagree.* 1\.0000 \(prompt\) and -?0\.\d+ \(decod"):
         run(checkpoint, "--together")
 

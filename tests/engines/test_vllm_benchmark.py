@@ -16,9 +16,9 @@ import torch
 from vllm import ModelRegistry
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 
-import pagewarp
 import tiny_models
 import vllm_on_cpu
+from pagewarp.integrations.vllm import layer
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
@@ -112,14 +112,14 @@ def test_a_checkpoint_is_checked_and_timed(run, on_cpu, checkpoint):
 
 
 def test_a_side_that_decodes_wrongly_fails_the_check(run, on_cpu, checkpoint, monkeypatch):
-    attention = pagewarp.attention
+    attention = layer.append_and_attend
 
     def wrong(q, *args, **options):
         """Only the steps in which all four requests decode."""
         return attention(-q if len(q) == 4 else q, *args, **options)
 
     def side_with_fault(kind, name, plugins):
-        monkeypatch.setattr(pagewarp, "attention", wrong if name == OURS else attention)
+        monkeypatch.setattr(layer, "append_and_attend", wrong if name == OURS else attention)
         return side.Side(kind, name, plugins)
 
     monkeypatch.setattr(engine, "Side", side_with_fault)
