@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "pagewarp/custom_mask.hpp"
 #include "pagewarp/export.h"
 #include "pagewarp/tensor.hpp"
 #include "pagewarp/workspace.hpp"
@@ -89,6 +90,16 @@ struct AttentionArgs {
   /// Optional, from `find_prefixes` on this step's page table. A batch of decoding rows then reads
   /// each shared prefix once.
   Tensor prefixes{};
+
+  // These three take neither latent attention, FP8 queries, `tree_mask` nor `block_indices`.
+  CustomMask mask{};  ///< Optional, on top of every other mask.
+  /// Optional float32 [heads] or [batch, heads], for ALiBi. After any softcap, a logit loses its
+  /// head's slope times the distance from its key to its query, aligned as for `causal`.
+  Tensor alibi_slopes{};
+  /// The probability with which a weight is dropped after the softmax. The LSE stays as without.
+  float dropout = 0;
+  /// With `dropout`: int64 [1], read on the device. The same seed gives the same pattern.
+  Tensor dropout_seed{};
 };
 
 /// The entries of a plan.

@@ -12,6 +12,7 @@ target_sources(pagewarp_core PRIVATE
   problem/backward_arguments.cpp
   problem/common_arguments.cpp
   problem/descale.cpp
+  problem/flex_arguments.cpp
   problem/sparse_arguments.cpp
   schedule/cascade.cpp
   schedule/list_schedule.cpp

@@ -6,6 +6,7 @@
 
 #include "attention/problem/common_arguments.hpp"
 #include "attention/problem/descale.hpp"
+#include "attention/problem/flex_arguments.hpp"
 #include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
 
@@ -67,6 +68,7 @@ class ProblemBuilder {
     if (args_.shared_prefix_len != 0) read_shared_prefix();
     if (args_.prefixes) read_prefix_tree();
     read_scheduling();
+    read_flex_options(args_, problem_);
     return problem_;
   }
 

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
+#include "attention/problem/dropout.hpp"
 #include "attention/problem/mask.hpp"
+#include "attention/problem/mask_data.hpp"
 #include "pagewarp/device/divisor.hpp"
 #include "pagewarp/device/paged_layout.hpp"
 #include "pagewarp/device/sequence_extents.hpp"
@@ -65,6 +67,18 @@ struct TreeMask {
   }
 };
 
+/// ALiBi's slopes. Strides count elements.
+struct Alibi {
+  const float* slopes = nullptr;  ///< Null for none.
+  int64_t entry_stride = 0;
+  int64_t head_stride = 0;
+
+  PAGEWARP_HOST_DEVICE explicit operator bool() const { return slopes != nullptr; }
+  PAGEWARP_HOST_DEVICE float slope(int entry, int head) const {
+    return slopes[entry * entry_stride + head * head_stride];
+  }
+};
+
 struct PrefixTree;
 
 /// Keys that all sequences have in common, which cascade attention reads once for the batch. A
@@ -120,7 +134,14 @@ struct Problem {
   bool batch_invariant = false;
   const int32_t* start_hints = nullptr;  ///< [kStartHints], with any contents.
 
+  MaskData custom{};
+  Alibi alibi{};
+  Dropout dropout{};
+
   PAGEWARP_HOST_DEVICE bool is_latent() const { return qv.width > 0; }
+  /// Whether it has what FlexAttention calls a mask or score modification, or dropout. Such calls
+  /// have kernels of their own, so that the others pay nothing for them.
+  PAGEWARP_HOST_DEVICE bool is_flex() const { return custom || alibi || dropout; }
 };
 
 }  // namespace pagewarp

@@ -25,6 +25,17 @@ struct Sequence {
     return queries.length * problem.group.value();
   }
 
+  /// With a custom mask, and every other mask but a tree. A query that is not in use sees nothing.
+  PAGEWARP_HOST_DEVICE MaskRow mask_row(const Problem& problem, int query, int head) const {
+    const bool used = query < queries.length;
+    return {problem.custom, entry,
+            queries,        query,
+            head,           used ? problem.mask.visible(query, queries.length, keys) : Range{0, 0}};
+  }
+
+  /// The key that `query` sits on. The last query sits on the last key.
+  PAGEWARP_HOST_DEVICE int position_of(int query) const { return query + keys - queries.length; }
+
   /// Whether all its queries see the whole of the promised prefix.
   PAGEWARP_HOST_DEVICE bool holds_prefix(const Problem& problem) const {
     return queries.length > 0 &&

@@ -136,7 +136,7 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int cluster
 
 bool prefix_is_same_for_all(const Problem& problem) {
   return problem.mask.left == Mask::kUnbounded && !problem.mask.chunked &&
-         problem.keys.left_pad == nullptr && !problem.batch_invariant &&
+         problem.keys.left_pad == nullptr && !problem.batch_invariant && !problem.is_flex() &&
          problem.q_descale.entry_stride == 0 && problem.k_descale.entry_stride == 0 &&
          problem.v_descale.entry_stride == 0;
 }

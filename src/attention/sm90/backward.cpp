@@ -37,6 +37,7 @@ size_t backward_workspace_bytes(const Problem& problem) {
 }
 
 void backward(const BackwardProblem& problem, const Launch& launch) {
+  if (problem.is_flex()) refuse("mask, alibi_slopes or dropout is given; expected none on a GPU");
   const Hardware hardware = hardware_for(launch);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);

@@ -6,6 +6,7 @@
 #include "attention/sm90/general/launch.hpp"
 #include "attention/sm90/planner/device_plan.hpp"
 #include "runtime/cuda.hpp"
+#include "runtime/refuse.hpp"
 
 namespace pagewarp::gpu {
 namespace {
@@ -42,6 +43,7 @@ size_t forward_workspace_bytes(const Problem& problem) {
 }
 
 void forward(const Problem& problem, const Launch& launch) {
+  if (problem.is_flex()) refuse("mask, alibi_slopes or dropout is given; expected none on a GPU");
   const Hardware hardware = hardware_for(launch);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
