@@ -14,7 +14,8 @@ namespace pagewarp {
 /// Later releases add members at the end only, so designated initialisers keep compiling.
 struct AttentionBackwardArgs {
   /// The forward call, with the `out` and `lse` that it wrote. It has no `page_table`,
-  /// `cache_batch_idx`, `qv` or `tree_mask`, nothing in FP8, and no width over 256.
+  /// `cache_batch_idx`, `qv` or `tree_mask`, nothing in FP8, and no width over 512. With
+  /// dropout, its seed must still hold what the forward call read.
   AttentionArgs forward{};
   Tensor grad_out{};  ///< Read: the gradient of `forward.out`.
   Tensor grad_lse{};  ///< Optional. Absent counts as 0.

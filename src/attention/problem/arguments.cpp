@@ -14,6 +14,8 @@ namespace pagewarp {
 namespace {
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
+/// Up to this width, a `v` in the first columns of `k` is only a tensor with odd strides.
+constexpr int kMaxNarrowKeyDim = 256;
 
 /// What the axes of q, k, v or out mean, in the words that a refusal uses.
 struct Layout {
@@ -83,11 +85,10 @@ class ProblemBuilder {
   }
 
   /// Whether the call is latent attention with `qv` in the first columns of `q`, as `v` is in `k`.
-  /// Up to the widths that have a backward pass, such a `v` is only a tensor with odd strides.
   bool keys_hold_values() const {
     const Argument k("k", args_.k);
     const Argument v("v", args_.v);
-    return k.rank() == key_layout().rank && k.size(-1) > kMaxBackwardHeadDim && !args_.qv &&
+    return k.rank() == key_layout().rank && k.size(-1) > kMaxNarrowKeyDim && !args_.qv &&
            v.is_first_columns_of(k) && v.size(-1) <= kMaxHeadDim && v.size(-1) < k.size(-1) &&
            k.size(-1) <= v.size(-1) + kMaxLatentKeyDim;
   }

@@ -1,6 +1,7 @@
 #include "attention/problem/backward_arguments.hpp"
 
 #include <limits>
+#include <utility>
 
 #include "attention/problem/common_arguments.hpp"
 #include "runtime/refuse.hpp"
@@ -48,6 +49,16 @@ void require_backward_kernel(const Argument& tensor) {
   }
 }
 
+/// The forward pass cuts q and k in two where v is the first columns of k. The backward pass takes
+/// them whole, and gives k and v a gradient each.
+void rejoin_latent_columns(Problem& problem) {
+  const int width = problem.qv.width + problem.q.width;
+  problem.q = std::exchange(problem.qv, {});
+  problem.k = problem.v;
+  problem.q.width = problem.k.width = width;
+  problem.keys_hold_values = false;
+}
+
 }  // namespace
 
 Problem make_differentiable_problem(const AttentionArgs& forward, Output output) {
@@ -71,9 +82,10 @@ Problem make_differentiable_problem(const AttentionArgs& forward, Output output)
   plain.batch_invariant = false;
   plain.plan = {};
   plain.prefixes = {};
-  const Problem problem = make_problem(plain, output);
+  Problem problem = make_problem(plain, output);
   require_backward_kernel({"k", forward.k});
   require_backward_kernel({"v", forward.v});
+  if (problem.keys_hold_values) rejoin_latent_columns(problem);
   return problem;
 }
 

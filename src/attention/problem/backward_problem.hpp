@@ -2,7 +2,7 @@
 //
 //   weights      P = exp(logits - lse)
 //   delta        for each row, grad_out · out - grad_lse
-//   grad_logits  P * (grad_out V^T - delta)
+//   grad_logits  P * (D * (grad_out V^T) - delta), where D is 0 or dropout's scale
 //   grad_sinks   -exp(sink - lse) * delta, summed over a head's rows in use
 //
 // A row in use that sees no key has a delta of -grad_lse. Nothing is read from a row not in use.

@@ -20,7 +20,7 @@ inline constexpr int kMaxQueryRows = 1 << 30;
 inline constexpr int kMaxHeadDim = 512;
 inline constexpr int kMaxLatentKeyDim = 64;  ///< Of `k`, beside a `qv`.
 inline constexpr int kMaxFp8HeadDim = 256;   ///< Except in latent attention.
-inline constexpr int kMaxBackwardHeadDim = 256;
+inline constexpr int kMaxBackwardHeadDim = 512;
 inline constexpr int kMaxTreeKeys = 64;
 inline constexpr int kStartHints = 128;
 

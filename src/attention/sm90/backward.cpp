@@ -8,8 +8,15 @@
 namespace pagewarp::gpu {
 namespace {
 
-static_assert(bwd::kShapes.back().head_dim == kMaxBackwardHeadDim &&
-              bwd::kShapes.back().value_dim == kMaxBackwardHeadDim);
+int shape_index(const Problem& problem) {
+  const bwd::Shape& widest = bwd::kShapes.back();
+  if (!widest.serves(problem)) {
+    const bool of_keys = problem.k.width > widest.head_dim;
+    refuse(of_keys ? "k" : "v", " has head dimension ", (of_keys ? problem.k : problem.v).width,
+           ", which has no backward pass on a GPU; expected at most ", widest.head_dim);
+  }
+  return narrowest_shape(bwd::kShapes, problem);
+}
 
 BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
                              const Hardware& hardware, int margin) {
@@ -32,8 +39,7 @@ BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
 }  // namespace
 
 size_t backward_workspace_bytes(const Problem& problem) {
-  return bwd::Scratch{}.place(nullptr, problem,
-                              bwd::kShapes.at(narrowest_shape(bwd::kShapes, problem)));
+  return bwd::Scratch{}.place(nullptr, problem, bwd::kShapes.at(shape_index(problem)));
 }
 
 void backward(const BackwardProblem& problem, const Launch& launch) {
@@ -42,7 +48,7 @@ void backward(const BackwardProblem& problem, const Launch& launch) {
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
 
-  const int index = narrowest_shape(bwd::kShapes, problem);
+  const int index = shape_index(problem);
   const bwd::Shape& shape = bwd::kShapes.at(index);
   bwd::Call call{.problem = problem,
                  .logits = LogitMap::of(problem.scale, problem.softcap),

@@ -83,17 +83,18 @@ TEST(Latent, OtherViewsAreWideHeadsOrRefused) {
 }
 
 TEST(BackwardRefusal, WhatHasOnlyAForwardPass) {
-  const HostTensor rows(DType::bfloat16, {1, 2, 1, 264});
+  const HostTensor rows(DType::bfloat16, {1, 2, 1, 576});
   const HostTensor words(DType::int64, {1, 2});
   const Fp8Cache fp8;
-  const Tensor wide = rows.view();
-  const Tensor x = columns(wide, 0, 16);
+  const Tensor latent = rows.view();
+  const Tensor wide = columns(latent, 0, 512);
+  const Tensor x = columns(latent, 0, 16);
   const auto refusal = [](const AttentionArgs& forward) {
     return refusal_of([&] { attention_backward_workspace_bytes(forward); });
   };
   expect_start(refusal({.q = x, .k = x, .v = x}), kAccepted);
-  expect_start(refusal({.q = wide, .k = wide, .v = x}), "k has head dimension 264, which has no");
-  expect_start(refusal({.q = x, .k = x, .v = wide}), "v has head dimension 264, which has no");
+  expect_start(refusal({.q = wide, .k = wide, .v = wide}), kAccepted);
+  expect_start(refusal({.q = latent, .k = latent, .v = wide}), "k has head dimension 576, which");
   expect_start(refusal({.q = x, .k = x, .v = x, .qv = x}), "qv is given, which has no");
   expect_start(refusal({.q = x, .k = x, .v = x, .tree_mask = words.view()}), "tree_mask is given");
   expect_start(refusal({.q = x, .k = fp8.view(), .v = fp8.view()}), "k has dtype float8_e4m3");

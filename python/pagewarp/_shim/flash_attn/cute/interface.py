@@ -87,5 +87,5 @@ def _validate_head_dims(
 ) -> None:
     """TransformerEngine asks whether it may train with these, and catches an AssertionError."""
     for name, width in ("head_dim", head_dim), ("head_dim_v", head_dim_v):
-        if not 0 < width <= 256 or width % alignment:
-            raise AssertionError(f"{name} is {width}; expected a multiple of {alignment} up to 256")
+        if not 0 < width <= 512 or width % alignment:
+            raise AssertionError(f"{name} is {width}; expected a multiple of {alignment} up to 512")
