@@ -2,6 +2,7 @@ target_sources(pagewarp_core PRIVATE
   attention.cpp
   attention_backward.cpp
   cpu/backward.cpp
+  cpu/flex_row.cpp
   cpu/forward.cpp
   cpu/plan.cpp
   cpu/row_state.cpp

@@ -17,6 +17,16 @@ void validate_live_pages(const Problem& problem, const Sequence& sequence) {
   validate_pages(problem.page_table, sequence.cache_row, slots, problem.k, "k");
 }
 
+void validate_mask_covers(const MaskData& mask, const Sequence& sequence) {
+  const auto require_at_most = [&](int length, int most, const char* things) {
+    if (length <= most) return;
+    refuse("mask was made for ", most, " ", things, "; expected at least ", length,
+           ", as sequence ", sequence.entry, " has");
+  };
+  require_at_most(sequence.queries.length, mask.queries, "queries");
+  require_at_most(sequence.keys, mask.keys, "keys");
+}
+
 void require_same_pages(const PageTable& table, int row, int first_row, Range columns,
                         const auto&... reason) {
   const int32_t* expected = table.entry(first_row, 0);
@@ -86,6 +96,7 @@ void validate_contents(const Problem& problem) {
              ", a row of ", paged ? "page_table" : "k");
     }
     if (paged) validate_live_pages(problem, read_sequence(problem, i));
+    if (problem.custom) validate_mask_covers(problem.custom, read_sequence(problem, i));
   }
   validate_prefix(problem);
   if (problem.prefix.tree != nullptr) validate_prefix_tree(problem);

@@ -39,7 +39,8 @@ class Jobs {
     const Range rows = block.rows(problem_);
     worker.start(block);
     for (int begin = rows.begin; begin < rows.end; begin += kBackwardRows) {
-      worker.weigh({begin, lesser(begin + kBackwardRows, rows.end)});
+      const Range tile{begin, lesser(begin + kBackwardRows, rows.end)};
+      if (!block.is_hidden_from(problem_, tile)) worker.weigh(tile);
     }
   }
 
@@ -54,9 +55,11 @@ class Jobs {
     worker.start(block);
     for (int end = rows.end; end > rows.begin; end -= kBackwardRows) {
       const int begin = greater(end - kBackwardRows, rows.begin);
-      worker.visit({begin, end});
+      const bool is_seen = !block.is_hidden_from(problem_, {begin, end});
+      if (is_seen) worker.visit({begin, end});
+      // Also for a hidden tile: the next block takes this one's progress for all earlier ones'.
       if (!is_first) await(job - heads(), begin);
-      worker.add_to_grad_q();
+      if (is_seen) worker.add_to_grad_q();
       pending_[job] = begin;
       pending_[job].notify_all();
     }
@@ -114,8 +117,7 @@ void prepare(const BackwardProblem& problem, BackwardRows& rows) {
     const auto query = QueryToken::at(problem.queries, problem.batch, slot);
     if (!query.is_used()) return;
     const Sequence sequence = read_sequence(problem, query.entry);
-    const Range seen = problem.mask.visible(query.index, query.length, sequence.keys);
-    rows.find_statistics<Machine>({slot, head}, sequence, seen);
+    rows.find_statistics<Machine>({slot, head}, sequence, query.index);
   });
 }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "attention/cpu/backward_rows.hpp"
+#include "attention/cpu/flex_row.hpp"
 #include "attention/problem/backward_problem.hpp"
 #include "attention/problem/sequence.hpp"
 #include "runtime/cpu/elements.hpp"
@@ -33,6 +34,10 @@ struct KeyBlock {
     };
     const int group = problem.group.value();
     return {viewers(keys.begin).begin * group, viewers(keys.end - 1).end * group};
+  }
+
+  bool is_hidden_from(const Problem& problem, Range tile_rows) const {
+    return hides_tile(problem, sequence, kv_head, tile_rows, keys);
   }
 
   QueryRow locate(const Problem& problem, int row) const {
@@ -80,15 +85,13 @@ class BackwardBlock {
     const float cap = problem_.softcap;
     for (int row = 0; row < rows.size(); ++row) {
       const QueryRow place = block_.locate(problem_, rows.begin + row);
-      const RowStatistics statistics = all_rows_.statistics(place);
       const Range seen = visible(row);
-      float* values = weights().row(row);
-      for (int key = seen.begin / kLanes * kLanes; key < seen.end; key += kLanes) {
-        const Floats logits = V::load(values + key);
-        V::store(values + key,
-                 weights_of(cap > 0 ? cap * V::tanh(logits / cap) : logits, statistics, 0));
-      }
       if (seen.empty()) continue;
+      float* values = weights().row(row);
+      for (int key = first_lane(seen); cap > 0 && key < seen.end; key += kLanes) {
+        V::store(values + key, cap * V::tanh(V::load(values + key) / cap));
+      }
+      make_weights(row, all_rows_.statistics(place), 0);
       all_rows_.add_to_total(place, std::reduce(values + seen.begin, values + seen.end, 0.0));
     }
   }
@@ -115,6 +118,7 @@ class BackwardBlock {
 
   void finish() const {
     for (int key = 0; key < key_count(); ++key) {
+      if (is_dead(key)) continue;
       const Slot slot = block_.slot(block_.keys.begin + key);
       write_scaled(problem_.grad_k.row(slot, block_.kv_head), grad_k().row(key), problem_.scale,
                    problem_.dtype, problem_.k.width);
@@ -129,7 +133,18 @@ class BackwardBlock {
   using Floats = typename V::Floats;
 
   static int padded(int count) { return round_up(count, kLanes); }
+  static int first_lane(Range keys) { return keys.begin / kLanes * kLanes; }
   int key_count() const { return block_.keys.size(); }
+
+  bool is_dead(int key) const {
+    return is_dead_key(problem_, block_.sequence, block_.keys.begin + key);
+  }
+
+  FlexRow flex(int row) const {
+    return FlexRow::packed(problem_, block_.sequence, block_.kv_head, rows_.begin + row);
+  }
+
+  RowSlice slice(float* values) const { return {.keys = block_.keys, .data = values}; }
 
   Tile by_key(auto& array) const { return {array.data(), padded_stride(key_count())}; }
   static Tile by_dim(auto& array, const PagedTensor& tensor) {
@@ -148,6 +163,7 @@ class BackwardBlock {
     for (int key = 0; key < key_count(); ++key) {
       const char* source = tensor.row(block_.slot(block_.keys.begin + key), block_.kv_head);
       read_padded_row(tile.row(key), source, problem_.dtype, tensor.width, kLanes);
+      if (is_dead(key)) std::fill_n(tile.row(key), tensor.width, 0.F);
     }
     for (int column = 0; column < tensor.width; ++column) {
       // The lanes past the last key are computed and dropped. Zeros keep them off any slow path.
@@ -188,28 +204,42 @@ class BackwardBlock {
     return weights > 0 ? weights - weights * (dropped + excess) : weights;
   }
 
+  /// From a row's capped logits, in place. Those outside `visible(row)` are left undefined.
+  void make_weights(int row, const RowStatistics& statistics, float excess) const {
+    float* values = weights().row(row);
+    const Range seen = visible(row);
+    if (problem_.alibi) flex(row).add_bias(slice(values));
+    for (int key = first_lane(seen); key < seen.end; key += kLanes) {
+      V::store(values + key, weights_of(V::load(values + key), statistics, excess));
+    }
+    if (problem_.custom) flex(row).hide(slice(values), 0);
+  }
+
   /// Turns a row's logits into weights, and the gradients of its weights into those of its logits.
   void differentiate_softmax(int row) const {
     const QueryRow place = block_.locate(problem_, rows_.begin + row);
     const RowStatistics statistics = all_rows_.statistics(place);
-    const float excess = all_rows_.excess(place);
     const float cap = problem_.softcap;
     float* weight_row = weights().row(row);
     float* grad_row = grad_logits().row(row);
     const Range seen = visible(row);
 
-    for (int key = seen.begin / kLanes * kLanes; key < seen.end; key += kLanes) {
-      Floats logits = V::load(weight_row + key);
+    if (problem_.dropout) flex(row).drop(slice(grad_row));
+    for (int key = first_lane(seen); key < seen.end; key += kLanes) {
       Floats grads = V::load(grad_row + key) - statistics.delta;
       if (cap > 0) {
-        const Floats tanh = V::tanh(logits / cap);
-        logits = cap * tanh;
+        const Floats tanh = V::tanh(V::load(weight_row + key) / cap);
+        V::store(weight_row + key, cap * tanh);
         grads *= (1 - tanh) * (1 + tanh);
       }
-      const Floats weights = weights_of(logits, statistics, excess);
-      V::store(weight_row + key, weights);
-      V::store(grad_row + key, weights * grads);
+      V::store(grad_row + key, grads);
     }
+    make_weights(row, statistics, all_rows_.excess(place));
+    for (int key = first_lane(seen); key < seen.end; key += kLanes) {
+      V::store(grad_row + key, V::load(weight_row + key) * V::load(grad_row + key));
+    }
+    if (problem_.custom) flex(row).hide(slice(grad_row), 0);
+    if (problem_.dropout) flex(row).drop(slice(weight_row));
     for (float* values : {weight_row, grad_row}) {
       std::fill(values, values + seen.begin, 0.F);
       std::fill(values + seen.end, values + key_count(), 0.F);

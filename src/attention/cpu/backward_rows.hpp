@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
+#include "attention/cpu/flex_row.hpp"
 #include "attention/cpu/row_state.hpp"
 #include "attention/problem/backward_problem.hpp"
 #include "attention/problem/far_rows.hpp"
@@ -49,15 +51,16 @@ class BackwardRows {
   /// For every row of q, in use or not.
   void clear(QueryRow row) const { std::fill_n(sums(row).data, stride_, 0.F); }
 
-  /// For a row in use, which sees the keys `seen` of its sequence.
+  /// For a row in use, which is `query` of its sequence.
   template <class Machine>
-  void find_statistics(QueryRow row, const Sequence& sequence, Range seen) {
+  void find_statistics(QueryRow row, const Sequence& sequence, int query) {
+    const Range seen = problem_.mask.visible(query, sequence.queries.length, sequence.keys);
     RowStatistics& statistics = statistics_[index(row)];
     statistics = {.peak = problem_.lse.at(row.slot, row.head), .rest = 0, .delta = 0};
     if (!seen.empty()) {
       statistics.delta = dot<Machine>(problem_.grad_out.row(row.slot, row.head),
                                       problem_.out.row(row.slot, row.head), problem_.v.width);
-      if (is_far(statistics.peak, problem_)) split_lse<Machine>(row, sequence, seen);
+      if (is_far(statistics.peak, problem_)) split_lse<Machine>(row, sequence, query, seen);
     }
     if (problem_.grad_lse.data != nullptr) {
       statistics.delta -= problem_.grad_lse.at(row.slot, row.head);
@@ -128,18 +131,30 @@ class BackwardRows {
   }
 
   template <class Machine>
-  void split_lse(QueryRow row, const Sequence& sequence, Range seen) {
+  float logit_of(QueryRow row, const Sequence& sequence, int key) const {
+    const char* key_row = problem_.k.row({sequence.cache_row, sequence.key_offset + key},
+                                         problem_.group.quotient(row.head));
+    return problem_.scale *
+           dot<Machine>(problem_.q.row(row.slot, row.head), key_row, problem_.k.width);
+  }
+
+  template <class Machine>
+  void split_lse(QueryRow row, const Sequence& sequence, int query, Range seen) {
+    const FlexRow flex(problem_, sequence, query, row.head);
     float peak = kMinusInfinity;
     double sum = 0;
-    for (int key = seen.begin; key < seen.end; ++key) {
-      const char* key_row = problem_.k.row({sequence.cache_row, sequence.key_offset + key},
-                                           problem_.group.quotient(row.head));
-      const float logit = problem_.scale * dot<Machine>(problem_.q.row(row.slot, row.head), key_row,
-                                                        problem_.k.width);
-      const float top = std::max(peak, logit);
-      sum = sum * std::exp(double{peak} - top) + std::exp(double{logit} - top);
-      peak = top;
+    for (int first = seen.begin; first < seen.end; first += kWordBits) {
+      uint32_t shown = flex.shown(first) & bits_of({0, seen.end - first});
+      for (; shown != 0; shown &= shown - 1) {
+        const int key = first + std::countr_zero(shown);
+        float logit = logit_of<Machine>(row, sequence, key);
+        flex.add_bias({.keys = {key, key + 1}, .data = &logit});
+        const float top = std::max(peak, logit);
+        sum = sum * std::exp(double{peak} - top) + std::exp(double{logit} - top);
+        peak = top;
+      }
     }
+    if (sum == 0) return;  // A custom mask has left the row no key.
     RowStatistics& statistics = statistics_[index(row)];
     statistics.rest =
         rest_of_lse(statistics.peak, peak, static_cast<float>(sum), sink_of(row.head));
