@@ -70,6 +70,7 @@ class AttentionTile {
       if (problem_.softcap > 0) cap_logits(keys);
       source.mask(logits());
       softmax_.update(logits(), keys, padded_rows());
+      if constexpr (requires { source.drop(logits()); }) source.drop(logits());
       if (!problem_.is_latent()) load_block(source, Operand::values, keys);
       add_values(keys);
     }

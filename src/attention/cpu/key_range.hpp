@@ -1,6 +1,7 @@
 // Dense attention's source of tiles: a work item's run of key blocks, with its mask.
 #pragma once
 
+#include "attention/cpu/flex_row.hpp"
 #include "attention/cpu/key_block.hpp"
 #include "attention/cpu/row_state.hpp"
 #include "attention/schedule/work_item.hpp"
@@ -20,16 +21,24 @@ class KeyRange {
     while (++block_ < item_.blocks.end) {
       keys_ = {greater(block_ * kBlockKeys, seen.begin),
                lesser((block_ + 1) * kBlockKeys, seen.end)};
-      if (!keys_.empty()) return keys_.size();
+      if (!keys_.empty() && !is_hidden()) return keys_.size();
     }
     return 0;
   }
 
   void read(Operand operand, int key, float* row) const {
+    if (is_dead_key(problem_, item_.sequence, keys_.begin + key)) {
+      std::fill_n(row, (operand == Operand::keys ? problem_.k : problem_.v).width, 0.F);
+      return;
+    }
     read_sequence_key(problem_, item_, operand, keys_.begin + key, row);
   }
 
   void mask(Tile logits) const {
+    for (int row = 0; (problem_.alibi || problem_.custom) && row < rows_; ++row) {
+      flex(row).add_bias(slice(logits, row));
+      flex(row).hide(slice(logits, row), kMinusInfinity);
+    }
     if (item_.unmasked_blocks.contains(block_)) return;
     for (int row = 0; row < rows_; ++row) {
       const auto hide = [&](int begin, int end) {
@@ -42,7 +51,24 @@ class KeyRange {
     if (problem_.tree.words != nullptr) mask_tree(logits);
   }
 
+  void drop(Tile weights) const {
+    for (int row = 0; problem_.dropout && row < rows_; ++row) flex(row).drop(slice(weights, row));
+  }
+
  private:
+  bool is_hidden() const {
+    const Range rows{item_.first_row, item_.first_row + rows_};
+    return hides_tile(problem_, item_.sequence, item_.kv_head, rows, keys_);
+  }
+
+  FlexRow flex(int row) const {
+    return FlexRow::packed(problem_, item_.sequence, item_.kv_head, item_.first_row + row);
+  }
+
+  RowSlice slice(Tile tile, int row) const {
+    return {.keys = keys_, .data = tile.data + row, .stride = tile.stride};
+  }
+
   void mask_tree(Tile logits) const {
     const int first = problem_.tree.first_key(item_.sequence.queries.length, item_.sequence.keys);
     for (int row = 0; row < rows_; ++row) {
