@@ -49,6 +49,15 @@ typedef struct pagewarp_tensor {
   int64_t strides[PAGEWARP_MAX_RANK]; /**< In elements. */
 } pagewarp_tensor;
 
+/** Any mask as int32 tensors, as in pagewarp::CustomMask. All zeros stand for none. */
+typedef struct pagewarp_custom_mask {
+  pagewarp_tensor intervals; /**< [batch, heads, queries, 2 * count]: each row's runs of keys. */
+  int64_t keys;              /**< That it was made for. */
+  pagewarp_tensor blocks;    /**< Optional: each block's bitmap, -2 for none, or -1 to hide it. */
+  pagewarp_tensor bitmaps;   /**< With `blocks`: [any, 128, 4]. */
+  pagewarp_tensor seen;      /**< Optional [batch, keys / 32]: the keys that some query sees. */
+} pagewarp_custom_mask;
+
 /* Start each struct of arguments from its `defaults` function, which is inline so that `size` is
  * the caller's. Later releases add members at the end only, and give their defaults to a caller
  * whose `size` stops short of them. */
@@ -99,6 +108,11 @@ typedef struct pagewarp_attention_args {
   int64_t block_size;            /**< The keys of such a block. */
 
   pagewarp_tensor prefixes; /**< Optional, from pagewarp_find_prefixes(). */
+
+  pagewarp_custom_mask mask;    /**< Optional, on top of every other mask. */
+  pagewarp_tensor alibi_slopes; /**< Optional float32 [heads] or [batch, heads], for ALiBi. */
+  pagewarp_tensor dropout_seed; /**< With `dropout`: int64 [1], read on the device. */
+  double dropout; /**< A probability, as wide as keeps padding off the struct's end. */
 } pagewarp_attention_args;
 
 /** No tensors, no mask and the usual scale. */

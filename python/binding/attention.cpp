@@ -35,10 +35,10 @@ TorchTensor allocate_lse(AttentionArgs& args, bool wanted) {
 enum class Out { allocated, given };
 
 /// Returns `out` unless it is given, and the LSE unless the options cannot ask for one.
-template <Group kLast, Out kOut>
+template <Group kLast, Out kOut, Flex kFlex = Flex::without>
 void attention_op(Stack& stack) {
   constexpr bool kAppends = kLast == Group::new_tokens;
-  AttentionArguments arguments(stack, kLast);
+  AttentionArguments arguments(stack, {.last = kLast, .flex = kFlex});
   TorchTensor out = kOut == Out::given ? stack.take_tensor() : nullptr;
   AttentionCall& call = arguments.views();
   AttentionArgs& args = call;
@@ -67,39 +67,51 @@ void attention_op(Stack& stack) {
   if (lse) stack.give_tensor(std::move(lse));
 }
 
+template <Flex kFlex>
 void describe_attention_op(Stack& stack) {
-  AttentionArguments arguments(stack, Group::uncommon);
+  AttentionArguments arguments(stack, {.last = Group::uncommon, .flex = kFlex});
   stack.give(as_bytes(describe_attention(arguments.views())));
+}
+
+template <Flex kFlex>
+void implement(auto& library) {
+  const auto impl = [&](const char* base, auto kernel) {
+    library.impl(AttentionArguments::name(base, kFlex).c_str(), kernel);
+  };
+  impl("attention", boxed<attention_op<Group::uncommon, Out::allocated, kFlex>>);
+  impl("attention_out", boxed<attention_op<Group::uncommon, Out::given, kFlex>>);
+  impl("append_and_attend", boxed<attention_op<Group::new_tokens, Out::allocated, kFlex>>);
+  impl("append_and_attend_out", boxed<attention_op<Group::new_tokens, Out::given, kFlex>>);
+  impl("describe_attention", boxed<describe_attention_op<kFlex>>);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
-  const auto def = [&](const char* name, const std::string& arguments, const char* results) {
-    library.def((name + ("(" + arguments + ") -> ") + results).c_str());
+  const auto def = [&](const char* base, Groups groups, const std::string& rest) {
+    const std::string name = AttentionArguments::name(base, groups.flex);
+    library.def((name + "(" + AttentionArguments::schema(groups) + rest).c_str());
   };
-  const std::string common = AttentionArguments::schema(Group::common);
-  const std::string all = AttentionArguments::schema(Group::uncommon);
-  const std::string appending = AttentionArguments::schema(Group::new_tokens);
   const std::string out = ", Tensor(o!) out";
-  def("common_attention", common, "Tensor");
-  def("common_attention_out", common + out, "()");
-  def("attention", all, "(Tensor, Tensor)");
-  def("attention_out", all + out, "Tensor");
-  def("append_and_attend", appending, "(Tensor, Tensor)");
-  def("append_and_attend_out", appending + out, "Tensor");
-  def("describe_attention", all, "int[]");
+  def("common_attention", {.last = Group::common}, ") -> Tensor");
+  def("common_attention_out", {.last = Group::common}, out + ") -> ()");
+  for (const Flex flex : {Flex::without, Flex::with}) {
+    const Groups reading{.last = Group::uncommon, .flex = flex};
+    const Groups appending{.last = Group::new_tokens, .flex = flex};
+    def("attention", reading, ") -> (Tensor, Tensor)");
+    def("attention_out", reading, out + ") -> Tensor");
+    def("append_and_attend", appending, ") -> (Tensor, Tensor)");
+    def("append_and_attend_out", appending, out + ") -> Tensor");
+    def("describe_attention", reading, ") -> int[]");
+  }
 }
 
 // One kernel for every device, so that those without a back end are refused by argument name.
 STABLE_TORCH_LIBRARY_IMPL(pagewarp, CompositeExplicitAutograd, library) {
   library.impl("common_attention", boxed<attention_op<Group::common, Out::allocated>>);
   library.impl("common_attention_out", boxed<attention_op<Group::common, Out::given>>);
-  library.impl("attention", boxed<attention_op<Group::uncommon, Out::allocated>>);
-  library.impl("attention_out", boxed<attention_op<Group::uncommon, Out::given>>);
-  library.impl("append_and_attend", boxed<attention_op<Group::new_tokens, Out::allocated>>);
-  library.impl("append_and_attend_out", boxed<attention_op<Group::new_tokens, Out::given>>);
-  library.impl("describe_attention", boxed<describe_attention_op>);
+  implement<Flex::without>(library);
+  implement<Flex::with>(library);
 }
 
 }  // namespace pagewarp::binding

@@ -74,6 +74,16 @@ struct Kind<Window> {
   }
 };
 
+/// Its members, one after another.
+template <>
+struct Kind<CustomMask> {
+  static std::string declare(const std::string& name) {
+    return "Tensor? " + name + "_intervals, SymInt " + name + "_keys, Tensor? " + name +
+           "_blocks, Tensor? " + name + "_bitmaps, Tensor? " + name + "_seen";
+  }
+  static void print(std::ostream& json, const CustomMask& /*absent*/) { json << "null"; }
+};
+
 std::string declaration(const Option& option) {
   if (option.has(kSymbolic)) return std::string("SymInt ") + option.name;
   return std::visit(
@@ -95,7 +105,7 @@ void attention_options_op(Stack& stack) {
     json << (&option == kOptions.data() ? '[' : ',') << R"({"name": ")" << option.name
          << R"(", "group": )" << static_cast<int>(option.group) << R"(, "default": )";
     std::visit([&]<class Value>(
-                   Value AttentionCall::* member) { Kind<Value>::print(json, defaults.*member); },
+                   Value AttentionCall::*member) { Kind<Value>::print(json, defaults.*member); },
                option.member);
     for (const auto& [trait, name] :
          {std::pair{kHint, "hint"}, std::pair{kNoBackward, "no_backward"},
@@ -109,31 +119,48 @@ void attention_options_op(Stack& stack) {
 
 }  // namespace
 
-std::string AttentionArguments::schema(Group last) {
-  std::string text = last == Group::new_tokens ? "Tensor q, Tensor(k!) k, Tensor(v!) v"
-                                               : "Tensor q, Tensor k, Tensor v";
+std::string AttentionArguments::schema(Groups groups) {
+  std::string text = groups.last == Group::new_tokens ? "Tensor q, Tensor(k!) k, Tensor(v!) v"
+                                                      : "Tensor q, Tensor k, Tensor v";
   for (const Option& option : kOptions) {
-    if (option.group <= last) text += ", " + declaration(option);
+    if (groups.has(option.group)) text += ", " + declaration(option);
   }
   return text;
 }
 
-AttentionArguments::AttentionArguments(Stack& stack, Group last)
+AttentionArguments::AttentionArguments(Stack& stack, Groups groups)
     : q_(stack.take_tensor()), k_(stack.take_tensor()), v_(stack.take_tensor()) {
   // Unrolled, the table folds into straight code, which saves 0.1 microseconds a call.
 #pragma GCC unroll 64
   for (size_t i = 0; i < kOptions.size(); ++i) {
-    if (kOptions[i].group > last) break;
+    if (!groups.has(kOptions[i].group)) continue;
     std::visit(
-        [&]<class Value>(Value AttentionCall::* member) {
+        [&]<class Value>(Value AttentionCall::*member) {
           if constexpr (std::is_same_v<Value, Tensor>) {
             tensors_[i] = stack.take_optional_tensor();
+          } else if constexpr (std::is_same_v<Value, CustomMask>) {
+            take_mask(stack);
           } else {
             call_.*member = Kind<Value>::take(stack);
           }
         },
         kOptions[i].member);
   }
+}
+
+void AttentionArguments::take_mask(Stack& stack) {
+  mask_.intervals = stack.take_optional_tensor();
+  call_.mask.keys = stack.take<int64_t>();
+  mask_.blocks = stack.take_optional_tensor();
+  mask_.bitmaps = stack.take_optional_tensor();
+  mask_.seen = stack.take_optional_tensor();
+}
+
+void AttentionArguments::view_mask() {
+  call_.mask.intervals = view_of(mask_.intervals, "mask.intervals");
+  call_.mask.blocks = view_of(mask_.blocks, "mask.blocks");
+  call_.mask.bitmaps = view_of(mask_.bitmaps, "mask.bitmaps");
+  call_.mask.seen = view_of(mask_.seen, "mask.seen");
 }
 
 AttentionCall& AttentionArguments::views() {
@@ -147,6 +174,7 @@ AttentionCall& AttentionArguments::views() {
     const Option& option = kOptions[i];
     call_.*std::get<Tensor AttentionCall::*>(option.member) = view_for(option, tensors_[i]);
   }
+  if (mask_.intervals || mask_.blocks || mask_.bitmaps || mask_.seen) view_mask();
   return call_;
 }
 

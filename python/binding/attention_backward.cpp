@@ -20,7 +20,8 @@ struct BackwardArguments {
       ", Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse";
 
   Stack* stack;
-  AttentionArguments forward{*stack, Group::uncommon};
+  Flex flex;
+  AttentionArguments forward{*stack, {.last = Group::uncommon, .flex = flex}};
   TorchTensor out = stack->take_tensor();
   TorchTensor lse = stack->take_tensor();
   TorchTensor grad_out = stack->take_optional_tensor();
@@ -51,8 +52,9 @@ struct BackwardArguments {
 };
 
 /// Returns the gradients of q, k, v and the sinks. The last has no elements unless it is wanted.
+template <Flex kFlex>
 void attention_backward_op(Stack& stack) {
-  BackwardArguments call{.stack = &stack};
+  BackwardArguments call{.stack = &stack, .flex = kFlex};
   const bool wants_sinks = stack.take<bool>();
   AttentionBackwardArgs args = call.views();
   const AttentionArgs& forward = args.forward;
@@ -75,8 +77,9 @@ void attention_backward_op(Stack& stack) {
 }
 
 /// The C++ call as it is: the caller owns all memory, and nothing is copied.
+template <Flex kFlex>
 void attention_backward_out_op(Stack& stack) {
-  BackwardArguments call{.stack = &stack};
+  BackwardArguments call{.stack = &stack, .flex = kFlex};
   const TorchTensor grad_q = stack.take_tensor();
   const TorchTensor grad_k = stack.take_tensor();
   const TorchTensor grad_v = stack.take_tensor();
@@ -98,30 +101,43 @@ void attention_backward_out_op(Stack& stack) {
   attention_backward(args, {.data = view.data, .bytes = bytes}, current_stream(view.device));
 }
 
+template <Flex kFlex>
 void workspace_bytes_op(Stack& stack) {
-  AttentionArguments arguments(stack, Group::uncommon);
+  AttentionArguments arguments(stack, {.last = Group::uncommon, .flex = kFlex});
   stack.give(static_cast<int64_t>(attention_backward_workspace_bytes(arguments.views())));
+}
+
+template <Flex kFlex>
+void implement(auto& library) {
+  const auto impl = [&](const char* base, auto kernel) {
+    library.impl(AttentionArguments::name(base, kFlex).c_str(), kernel);
+  };
+  impl("attention_backward", boxed<attention_backward_op<kFlex>>);
+  impl("attention_backward_out", boxed<attention_backward_out_op<kFlex>>);
+  impl("attention_backward_workspace_bytes", boxed<workspace_bytes_op<kFlex>>);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
-  const auto def = [&](const std::string& name, const std::string& rest) {
-    library.def((name + "(" + AttentionArguments::schema(Group::uncommon) + rest).c_str());
-  };
   const std::string backward = BackwardArguments::kSchema;
-  def("attention_backward", backward + ", bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor)");
-  def("attention_backward_out",
-      backward +
-          ", Tensor(a!) grad_q, Tensor(b!) grad_k, Tensor(c!) grad_v, Tensor(d!)? grad_sinks, "
-          "Tensor(w!) workspace) -> ()");
-  def("attention_backward_workspace_bytes", ") -> int");
+  for (const Flex flex : {Flex::without, Flex::with}) {
+    const std::string forward = AttentionArguments::schema({.last = Group::uncommon, .flex = flex});
+    const auto def = [&](const char* base, const std::string& rest) {
+      library.def((AttentionArguments::name(base, flex) + "(" + forward + rest).c_str());
+    };
+    def("attention_backward", backward + ", bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor)");
+    def("attention_backward_out",
+        backward +
+            ", Tensor(a!) grad_q, Tensor(b!) grad_k, Tensor(c!) grad_v, Tensor(d!)? grad_sinks, "
+            "Tensor(w!) workspace) -> ()");
+    def("attention_backward_workspace_bytes", ") -> int");
+  }
 }
 
 STABLE_TORCH_LIBRARY_IMPL(pagewarp, CompositeExplicitAutograd, library) {
-  library.impl("attention_backward", boxed<attention_backward_op>);
-  library.impl("attention_backward_out", boxed<attention_backward_out_op>);
-  library.impl("attention_backward_workspace_bytes", boxed<workspace_bytes_op>);
+  implement<Flex::without>(library);
+  implement<Flex::with>(library);
 }
 
 }  // namespace pagewarp::binding

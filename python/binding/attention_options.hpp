@@ -26,8 +26,22 @@ struct AttentionCall : AttentionArgs, NewTokens {
 /// microseconds on each argument of a schema, given or not, so the usual call has a short one.
 enum class Group {
   common,      ///< What a serving step usually passes.
-  uncommon,    ///< The rest of what `pagewarp.attention` takes.
+  uncommon,    ///< What else a call may take without kernels of its own.
   new_tokens,  ///< To append to the cache first.
+  flex,        ///< A custom mask, ALiBi and dropout.
+};
+
+/// An operator past the common group has a twin, `flex_` and its name, which adds the flex group.
+enum class Flex { without, with };
+
+/// The groups that an operator takes.
+struct Groups {
+  Group last;
+  Flex flex = Flex::without;
+
+  constexpr bool has(Group group) const {
+    return group == Group::flex ? flex == Flex::with : group <= last;
+  }
 };
 
 /// What an option's type does not say.
@@ -47,7 +61,7 @@ struct Option {
 
   Group group;
   const char* name;
-  MemberOf<Tensor, bool, int32_t, int64_t, float, std::optional<float>, Window> member;
+  MemberOf<Tensor, bool, int32_t, int64_t, float, std::optional<float>, Window, CustomMask> member;
   unsigned traits = 0;
 
   constexpr bool has(Trait trait) const { return (traits & trait) != 0; }
@@ -96,6 +110,11 @@ inline constexpr auto kOptions = std::to_array<Option>({
     {Group::new_tokens, "rotary_seqlens", &NewTokens::rotary_seqlens, kGapless},
     {Group::new_tokens, "rotary_interleaved", &NewTokens::rotary_interleaved},
     {Group::new_tokens, "slot_mapping", &NewTokens::slot_mapping},
+
+    {Group::flex, "mask", &AttentionArgs::mask},
+    {Group::flex, "alibi_slopes", &AttentionArgs::alibi_slopes},
+    {Group::flex, "dropout", &AttentionArgs::dropout},
+    {Group::flex, "dropout_seed", &AttentionArgs::dropout_seed, kMayBeScalar},
 });
 
 }  // namespace pagewarp::binding

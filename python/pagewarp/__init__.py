@@ -11,6 +11,7 @@ from pagewarp import _library
 
 __version__: str = _library.VERSION
 __all__ = [
+    "Mask",
     "PackedExperts",
     "__version__",
     "append_kv",
@@ -42,6 +43,7 @@ if not _library.why_unusable():
         from pagewarp._core.attention import attention
         from pagewarp._core.find_prefixes import find_prefixes
         from pagewarp._core.grouped_mm import grouped_mm
+        from pagewarp._core.mask import Mask
         from pagewarp._core.merge import merge_states
         from pagewarp._core.moe import moe
         from pagewarp._core.packed_experts import PackedExperts, pack_experts

@@ -12,11 +12,19 @@ using c_abi::from_c;
 static_assert(PAGEWARP_PLAN_SIZE == kPlanSize);
 static_assert(PAGEWARP_PREFIXES_SIZE == kPrefixesSize);
 
+CustomMask from_c(const pagewarp_custom_mask& mask) {
+  return {.intervals = from_c(mask.intervals),
+          .keys = mask.keys,
+          .blocks = from_c(mask.blocks),
+          .bitmaps = from_c(mask.bitmaps),
+          .seen = from_c(mask.seen)};
+}
+
 AttentionArgs from_c(const pagewarp_attention_args* given) {
-  const auto args =
-      completed(given, pagewarp_attention_defaults(), "attention",
-                {offsetof(pagewarp_attention_args, plan), offsetof(pagewarp_attention_args, qv),
-                 offsetof(pagewarp_attention_args, block_indices)});
+  const auto args = completed(
+      given, pagewarp_attention_defaults(), "attention",
+      {offsetof(pagewarp_attention_args, plan), offsetof(pagewarp_attention_args, qv),
+       offsetof(pagewarp_attention_args, block_indices), offsetof(pagewarp_attention_args, mask)});
   require_tree_keys(args.tree_keys);  // Before it is narrowed.
   return {.q = from_c(args.q),
           .k = from_c(args.k),
@@ -50,7 +58,11 @@ AttentionArgs from_c(const pagewarp_attention_args* given) {
           .tree_keys = static_cast<int32_t>(args.tree_keys),
           .block_indices = from_c(args.block_indices),
           .block_size = args.block_size,
-          .prefixes = from_c(args.prefixes)};
+          .prefixes = from_c(args.prefixes),
+          .mask = from_c(args.mask),
+          .alibi_slopes = from_c(args.alibi_slopes),
+          .dropout = static_cast<float>(args.dropout),
+          .dropout_seed = from_c(args.dropout_seed)};
 }
 
 AttentionBackwardArgs from_c(const pagewarp_attention_backward_args* given) {

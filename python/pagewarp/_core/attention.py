@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pagewarp._core import packing
+from pagewarp._core.mask import Mask
 
 
 # The body is generated from the table of options, which the signature must match.
@@ -45,6 +46,10 @@ def attention(
     block_indices: Tensor | None = None,
     block_size: int = 0,
     prefixes: Tensor | None = None,
+    mask: Mask | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Tensor | None = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v for each sequence of a batch.
 
@@ -105,6 +110,15 @@ def attention(
             the left pad.
         prefixes: From `pagewarp.find_prefixes`, on this step's page table. A batch of decoding
             rows then reads each shared prefix once.
+        mask: Any mask, from `pagewarp.make_mask`, on top of the other masks. Like the next two, it
+            does not go with latent attention, FP8 queries, `tree_mask` or `block_indices`.
+        alibi_slopes: float32 [heads] or [batch, heads], for ALiBi. After any softcap, a logit loses
+            its head's slope times the distance from its key to its query's position. It must not
+            require a gradient.
+        dropout: The probability with which a weight is dropped after the softmax. The others are
+            divided by 1 - dropout, and the LSE stays as without. It does not go with FP8.
+        dropout_seed: One int64 on the device of `q`. The same seed gives the same pattern on every
+            back end. By default it is drawn from PyTorch's generator for that device.
 
     Returns:
         `out`, shaped as `q` with the width of `v`, or `(out, lse)`. `lse` is
@@ -114,6 +128,6 @@ def attention(
     Raises:
         ValueError: The call is refused. The message names the argument, and nothing was written.
         NotImplementedError: From the backward pass of a call with `page_table`,
-            `cache_batch_idx`, `qv`, `tree_mask`, `block_indices`, FP8 or a width over 256, and
+            `cache_batch_idx`, `qv`, `tree_mask`, `block_indices`, FP8 or a width over 512, and
             from a double backward.
     """

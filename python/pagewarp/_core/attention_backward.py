@@ -1,5 +1,6 @@
 """The gradients of attention's operators."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from pagewarp._core import autograd, ops
 from pagewarp._core.options import OPTIONS
 
-_SCHEMA = ops.attention._schema.arguments
+_SCHEMA = ops.flex_attention._schema.arguments  # That of `ops.attention` is its beginning.
 _PLACE = {argument.name: place for place, argument in enumerate(_SCHEMA)}
 _DIFFERENTIABLE = [_PLACE[name] for name in ("q", "k", "v", "sinks")]
 # The backward pass has no use for these, and a plan may have been overwritten by then.
@@ -17,7 +18,7 @@ _HINTS = {_PLACE[option.name]: option.default for option in OPTIONS if option.hi
 _NO_BACKWARD = [(_PLACE[option.name], option) for option in OPTIONS if option.no_backward]
 # What `common_attention` leaves out.
 _UNCOMMON = ops.arguments()[len(ops.common_attention._schema.arguments) :]
-_MAX_WIDTH = 256
+_MAX_WIDTH = 512
 _NO_DOUBLE_BACKWARD = "attention has no double backward; expected no gradient of its gradients"
 
 
@@ -39,14 +40,22 @@ def why_none(arguments: tuple[Any, ...], appends: bool = False) -> str | None:
     return f"attention {call} has no backward pass; expected {expected}, or detached inputs"
 
 
+def _is_flex(values: Sequence[Any]) -> bool:
+    return len(values) == len(_SCHEMA)
+
+
+def _forward_for(values: Sequence[Any]) -> Any:
+    return ops.flex_attention if _is_flex(values) else ops.attention
+
+
 class Attention(autograd.Node):
-    """Takes the arguments of `ops.attention`, and again q, k, v and the sinks."""
+    """Takes the arguments of `ops.attention` or its twin, and again q, k, v and the sinks."""
 
     @staticmethod
     def forward(ctx: Any, arguments: tuple[Any, ...], *_: Tensor | None) -> tuple[Tensor, Tensor]:
         values = [*arguments]
         values[_PLACE["return_lse"]] = True
-        out, lse = autograd.run_below(ops.attention, *values)
+        out, lse = autograd.run_below(_forward_for(values), *values)
 
         for place, value in _HINTS.items():
             values[place] = value
@@ -65,9 +74,8 @@ class Attention(autograd.Node):
         order = _PLACE["deterministic"]
         values[order] = autograd.is_deterministic(values[order])
         wants_sinks = ctx.needs_input_grad[-1]
-        *of_rows, of_sinks = ops.call(
-            ops.attention_backward, (*values, out, lse, *grads, wants_sinks)
-        )
+        operator = ops.flex_attention_backward if _is_flex(values) else ops.attention_backward
+        *of_rows, of_sinks = ops.call(operator, (*values, out, lse, *grads, wants_sinks))
         return None, *of_rows, of_sinks if wants_sinks else None
 
 
@@ -76,8 +84,11 @@ def _forward_only(reason: str, operator: Any, *values: Any) -> tuple[Tensor, ...
 
 
 def _with_lse(*values: Any) -> tuple[Tensor, ...]:
+    slopes = values[_PLACE["alibi_slopes"]] if _is_flex(values) else None
+    if slopes is not None and slopes.requires_grad:
+        raise ValueError("alibi_slopes requires a gradient, and gets none; expected it detached")
     if reason := why_none(values):
-        return _forward_only(reason, ops.attention, *values)
+        return _forward_only(reason, _forward_for(values), *values)
     results: tuple[Tensor, ...] = Attention.record(values, *(values[n] for n in _DIFFERENTIABLE))
     return results
 
@@ -101,15 +112,15 @@ def _attention_out(*values: Any) -> Tensor:
     return lse
 
 
-def _appending(*values: Any) -> tuple[Tensor, ...]:
-    return _forward_only(str(why_none(values, appends=True)), ops.append_and_attend, *values)
+def _appending(operator: Any, *values: Any) -> tuple[Tensor, ...]:
+    return _forward_only(str(why_none(values, appends=True)), operator, *values)
 
 
-def _appending_out(*values: Any) -> Tensor:
+def _appending_out(operator: Any, *values: Any) -> Tensor:
     *arguments, out = values
     # First, so that a refused call leaves the cache alone.
     autograd.require_fit(ops.empty_out(values[_PLACE["q"]], values[_PLACE["v"]]), out)
-    result, lse = _appending(*arguments)
+    result, lse = _appending(operator, *arguments)
     out.copy_(result)
     return lse
 
@@ -120,11 +131,21 @@ def _refuse_double_backward(*_: object) -> None:
 
 autograd.register(ops.common_attention, _common)
 autograd.register(ops.common_attention_out, _common_out)
-autograd.register(ops.attention, _attention)
-autograd.register(ops.attention_out, _attention_out)
-autograd.register(ops.append_and_attend, _appending)
-autograd.register(ops.append_and_attend_out, _appending_out)
-autograd.register(
-    ops.attention_backward, partial(_forward_only, _NO_DOUBLE_BACKWARD, ops.attention_backward)
-)
-autograd.register(ops.attention_backward_out, _refuse_double_backward)
+for _returning, _writing in (
+    (ops.attention, ops.attention_out),
+    (ops.flex_attention, ops.flex_attention_out),
+):
+    autograd.register(_returning, _attention)
+    autograd.register(_writing, _attention_out)
+for _returning, _writing in (
+    (ops.append_and_attend, ops.append_and_attend_out),
+    (ops.flex_append_and_attend, ops.flex_append_and_attend_out),
+):
+    autograd.register(_returning, partial(_appending, _returning))
+    autograd.register(_writing, partial(_appending_out, _returning))
+for _returning, _writing in (
+    (ops.attention_backward, ops.attention_backward_out),
+    (ops.flex_attention_backward, ops.flex_attention_backward_out),
+):
+    autograd.register(_returning, partial(_forward_only, _NO_DOUBLE_BACKWARD, _returning))
+    autograd.register(_writing, _refuse_double_backward)

@@ -43,6 +43,8 @@ def _attention(given: dict[str, Any], device: str) -> None:
     is_cache = any(option.is_given(given.get(option.name)) for option in _MEAN_CACHE)
     fixed = ["k", "v", "out"] if is_cache else ["out"]
     _cast(given, device, _ATTENTION_FACTORS, "sinks", fixed)
+    if given.get("alibi_slopes") is not None and given["alibi_slopes"].dtype in _NARROW:
+        given["alibi_slopes"] = given["alibi_slopes"].float()
 
 
 def _sparse_attention(given: dict[str, Any], device: str) -> None:

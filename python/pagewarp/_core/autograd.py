@@ -146,5 +146,7 @@ for _operator in (
     ops.quantise_queries,
     ops.describe_attention,
     ops.attention_backward_workspace_bytes,
+    ops.flex_describe_attention,
+    ops.flex_attention_backward_workspace_bytes,
 ):
     register(_operator, partial(run_below, _operator))  # Their results have no gradient.

@@ -11,11 +11,13 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-from pagewarp._core import options
+from pagewarp._core import mask, options
 
 LIBRARY = torch.library.Library("pagewarp", "FRAGMENT")
 
 LATENT_DIM = 512  # Of the values in `sparse_attention`.
+
+_FLEX = options.in_groups(options.Group.FLEX)
 
 # Those that compute on tensors, as against those that answer a question.
 COMPUTING: list[Any] = []
@@ -209,6 +211,12 @@ attention_backward = _operator("attention_backward", _fake_gradients)
 attention_backward_out = _operator("attention_backward_out")
 append_and_attend = _operator("append_and_attend", _fake_out_and_lse)
 append_and_attend_out = _operator("append_and_attend_out", _fake_lse)
+flex_attention = _operator("flex_attention", _fake_out_and_lse)
+flex_attention_out = _operator("flex_attention_out", _fake_lse)
+flex_attention_backward = _operator("flex_attention_backward", _fake_gradients)
+flex_attention_backward_out = _operator("flex_attention_backward_out")
+flex_append_and_attend = _operator("flex_append_and_attend", _fake_out_and_lse)
+flex_append_and_attend_out = _operator("flex_append_and_attend_out", _fake_lse)
 append_kv = _operator("append_kv")
 find_prefixes = _operator("find_prefixes")
 grouped_mm = _operator("grouped_mm", _fake_product)
@@ -230,13 +238,19 @@ sparse_attention = _operator("sparse_attention", _fake_sparse_out_and_lse)
 sparse_attention_out = _operator("sparse_attention_out", _fake_lse)
 describe_attention = _query("describe_attention")
 attention_backward_workspace_bytes = _query("attention_backward_workspace_bytes")
+flex_describe_attention = _query("flex_describe_attention")
+flex_attention_backward_workspace_bytes = _query("flex_attention_backward_workspace_bytes")
 
 # Each family's operators differ in how many arguments they take, and in who allocates the result.
 ATTENTION = (
     common_attention, common_attention_out, attention, attention_out, append_and_attend,
-    append_and_attend_out,
+    append_and_attend_out, flex_attention, flex_attention_out, flex_append_and_attend,
+    flex_append_and_attend_out,
 )  # fmt: skip
-ATTENTION_BACKWARD = attention_backward, attention_backward_out
+ATTENTION_BACKWARD = (
+    attention_backward, attention_backward_out, flex_attention_backward,
+    flex_attention_backward_out,
+)  # fmt: skip
 GROUPED_MM = grouped_mm, grouped_mm_out
 GROUPED_MM_PACKED = grouped_mm_packed, grouped_mm_packed_out
 MOE = moe, moe_out, moe_for_backward
@@ -299,14 +313,27 @@ def arguments(operator: Any = attention, /, **given: Any) -> tuple[object, ...]:
     defaults = _defaults(operator)
     if "window" in given and "window_left" in defaults:
         given["window_left"], given["window_right"] = window_sides(given.pop("window"))
+    if "mask" in given and mask.ARGUMENTS[0] in defaults:
+        given |= zip(mask.ARGUMENTS, mask.as_arguments(given.pop("mask")), strict=True)
     if unknown := [name for name in given if name not in defaults]:
         raise TypeError(f"{operator._opname} got an unexpected keyword argument {unknown[0]!r}")
     return (*(defaults | given).values(),)
 
 
+def call_by_name(operator: Any, /, **given: Any) -> Any:
+    """Calls one of attention's operators, or its twin if a mask, ALiBi or dropout is given."""
+    flex = {x.name: given.pop(x.name) for x in _FLEX if x.name in given}
+    if any(x.is_given(flex.get(x.name)) for x in _FLEX):
+        operator, given = (
+            getattr(torch.ops.pagewarp, f"flex_{operator._opname}").default,
+            given | flex,
+        )
+    return call(operator, arguments(operator, **given))
+
+
 def kernel_name(**given: Any) -> str:
     """Which kernel and load path `attention` takes for these arguments."""
-    return bytes(describe_attention(*arguments(**given))).decode()
+    return bytes(call_by_name(describe_attention, **given)).decode()
 
 
 def window_sides(window: tuple[int, int]) -> tuple[int, int]:

@@ -7,16 +7,21 @@ from typing import Any, NamedTuple
 import torch
 
 from pagewarp import _library
+from pagewarp._core import mask
 
 _library.load()
 
 
 class Group(IntEnum):
-    """An operator takes q, k, v and the options up to one of these."""
+    """An operator takes q, k, v and the options up to one of the first three.
+
+    One that goes past the first has a twin, which takes the last group as well.
+    """
 
     COMMON = 0
     UNCOMMON = 1
     NEW_TOKENS = 2
+    FLEX = 3
 
 
 class Option(NamedTuple):
@@ -34,7 +39,9 @@ class Option(NamedTuple):
         return value is not None and (self.default is None or value != self.default)
 
     def arguments(self) -> dict[str, Any]:
-        """The schema's arguments for it, with their defaults. A window takes two."""
+        """The schema's arguments for it, with their defaults. A window and a mask take several."""
+        if self.name == "mask":
+            return dict(zip(mask.ARGUMENTS, mask.as_arguments(None), strict=True))
         if isinstance(self.default, tuple):
             return {f"{self.name}_left": self.default[0], f"{self.name}_right": self.default[1]}
         return {self.name: self.default}

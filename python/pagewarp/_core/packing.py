@@ -21,7 +21,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from pagewarp import _library
-from pagewarp._core import dispatch, ops  # noqa: F401  (The written code uses both.)
+from pagewarp._core import dispatch, ops  # noqa: F401  (The written code uses these.)
+from pagewarp._core.dropout import seed_for  # noqa: F401
+from pagewarp._core.mask import ARGUMENTS, as_arguments  # noqa: F401
 from pagewarp._core.options import Group, Option, arguments_in, in_groups
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -42,6 +44,9 @@ def _packing(group: Group) -> list[str]:
     values = ["q", "k", "v"] * (group == Group.COMMON) + [*arguments_in(group)]
     pairs = [option for option in options if isinstance(option.default, tuple)]
     lines = [f"{', '.join(pair.arguments())} = ops.window_sides({pair.name})" for pair in pairs]
+    if group == Group.FLEX:
+        lines.append(f"{', '.join(ARGUMENTS)} = as_arguments(mask)")
+        lines.append("dropout_seed = seed_for(q, dropout, dropout_seed)")
     lines.append(f"{name} = ({', '.join(values)},)")
     if group == Group.COMMON:
         return lines
@@ -71,6 +76,7 @@ def _packer(group: Group, required: str = "") -> Any:
 common: Callable[..., dispatch.Packed] = _packer(Group.COMMON, "q, k, v, ")
 uncommon: Callable[..., dispatch.Packed | None] = _packer(Group.UNCOMMON)
 new_tokens: Callable[..., dispatch.Packed | None] = _packer(Group.NEW_TOKENS)
+flex: Callable[..., dispatch.Packed | None] = _packer(Group.FLEX, "q, ")
 
 # `pagewarp.attention` with the options of new tokens too. Without any, it is that function.
 append_and_attend: Callable[..., Any] = _define(
@@ -79,7 +85,7 @@ append_and_attend: Callable[..., Any] = _define(
     _defaults(*Group) | {"out": None},
     [
         *(line for group in Group for line in _packing(group)),
-        "return dispatch.attend(common, uncommon, new_tokens, out)",
+        "return dispatch.attend(common, uncommon, new_tokens, out, flex)",
     ],
 )
 
@@ -87,12 +93,13 @@ append_and_attend: Callable[..., Any] = _define(
 def attending(documented: _Function) -> _Function:
     """Gives the signature of `pagewarp.attention` its body, which packs the options and attends."""
     signature = documented.__kwdefaults__ or {}
-    table = _defaults(Group.COMMON, Group.UNCOMMON) | {"out": None}
+    groups = Group.COMMON, Group.UNCOMMON, Group.FLEX
+    table = _defaults(*groups) | {"out": None}
     if differing := {name for name, _ in signature.items() ^ table.items()}:
         raise _library.OutOfDate(
             f"differs from pagewarp.attention in {', '.join(sorted(differing))}"
         )
-    body = [*_packing(Group.COMMON), *_packing(Group.UNCOMMON)]
-    body.append("return dispatch.attend(common, uncommon, None, out)")
+    body = [line for group in groups for line in _packing(group)]
+    body.append("return dispatch.attend(common, uncommon, None, out, flex)")
     function = _define(documented.__name__, "q, k, v, *, ", signature, body)
     return cast(_Function, functools.update_wrapper(function, documented))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import pagewarp
-from pagewarp._core import attention_backward, autograd, ops
+from pagewarp._core import autograd, ops
 from pagewarp.distributed import _zigzag
 from pagewarp.distributed._agreement import agreeing, form_of, validates
 from pagewarp.distributed._group import Group, collective
@@ -68,7 +68,7 @@ def attention(
 
     Raises:
         ValueError: The call is refused, before any keys are sent.
-        NotImplementedError: From the backward pass at widths over 256, and from a double backward.
+        NotImplementedError: From a double backward.
     """
     ranks = Group(group)
     ranks.require_shifts(q.device)
@@ -81,8 +81,7 @@ def attention(
             "q": q, "k": k, "v": v, "causal": causal, "sinks": sinks, "cu_seqlens_q": cu_seqlens,
             "cu_seqlens_k": cu_seqlens, "seqused_q": seqused, "seqused_k": seqused, **options,
         }  # fmt: skip
-        arguments = ops.arguments(**whole)
-        ops.call(ops.describe_attention, arguments)  # The host's checks, without a launch.
+        ops.call_by_name(ops.describe_attention, **whole)  # The host's checks, without a launch.
         tracked = autograd.is_wanted(q, k, v, sinks)
         if checks:
             _require_contents(q, ranks.size, cu_seqlens, seqused)
@@ -101,10 +100,7 @@ def attention(
     blocks = _zigzag.Blocks(offsets, seqused, causal, ranks.rank, ranks.size)
     ring = Ring(ranks, blocks, options, deterministic)
     inputs = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3), sinks
-    if tracked and (reason := attention_backward.why_none(arguments)):
-        out, lse = autograd.forward_only(reason, partial(ring.forward, *inputs), inputs)
-    else:
-        out, lse = _RingAttention.apply(ring, *inputs)  # type: ignore[no-untyped-call]
+    out, lse = _RingAttention.apply(ring, *inputs)  # type: ignore[no-untyped-call]
 
     if cu_seqlens is None:
         out = out.unflatten(0, q.shape[:2])

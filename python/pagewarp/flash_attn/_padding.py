@@ -25,7 +25,11 @@ def _step(k: Tensor) -> int:
 
 
 def _attend_padded(
-    common: Packed, uncommon: Packed | None, new_tokens: Packed | None, out: Tensor | None
+    common: Packed,
+    uncommon: Packed | None,
+    new_tokens: Packed | None,
+    out: Tensor | None,
+    flex: Packed | None = None,
 ) -> Any:
     given = unpacked(common, uncommon, new_tokens)
     k, v, cos = given["k"], given["v"], given.get("rotary_cos")
@@ -39,7 +43,7 @@ def _attend_padded(
             if given.get(name) is not None:
                 given[name] = _padded(name, given[name], columns, _step(k))
 
-    results = attend_unpacked(given)
+    results = attend_unpacked(given, flex)
     result = (results[0] if given["return_lse"] else results)[..., :value_width]
     result = result.contiguous() if out is None else autograd.deliver(result, out)
     if new_tokens is not None:  # Last, so that a refused call leaves the cache alone.

@@ -127,6 +127,53 @@ TEST(CAbi, PassesTheServingOptions) {
   EXPECT_EQ(run(args), PAGEWARP_OK);
 }
 
+TEST(CAbi, PassesAMaskAlibiAndDropout) {
+  const Scenario scenario{.requests = {{2, 30}}, .kv_heads = 1, .group = 1};
+  std::array<int32_t, 4> ends{3, 20, 0, 29};
+  int32_t block = 0;
+  std::vector<int32_t> bits(size_t{kMaskBlock} * 4, 0x5A5A5A5A);
+  int32_t seen = -1;
+  float slope = 0.25F;
+  int64_t seed = 7;
+  const auto with_flex = [&](AttentionArgs args) {
+    args.mask = {.intervals = Tensor::contiguous(ends.data(), DType::int32, kCpu, {1, 1, 2, 2}),
+                 .keys = 30,
+                 .blocks = Tensor::contiguous(&block, DType::int32, kCpu, {1, 1, 1, 1}),
+                 .bitmaps = Tensor::contiguous(bits.data(), DType::int32, kCpu, {1, kMaskBlock, 4}),
+                 .seen = Tensor::contiguous(&seen, DType::int32, kCpu, {1, 1})};
+    args.alibi_slopes = Tensor::contiguous(&slope, DType::float32, kCpu, {1});
+    args.dropout = 0.5F;
+    args.dropout_seed = Tensor::contiguous(&seed, DType::int64, kCpu, {1});
+    return args;
+  };
+  const Call cpp(scenario, {});
+  const AttentionArgs flex = with_flex(cpp.args());
+  attention(flex);
+
+  const Call c(scenario, {});
+  pagewarp_attention_args args = to_c(c);
+  args.mask = {.intervals = to_c(flex.mask.intervals),
+               .keys = flex.mask.keys,
+               .blocks = to_c(flex.mask.blocks),
+               .bitmaps = to_c(flex.mask.bitmaps),
+               .seen = to_c(flex.mask.seen)};
+  args.alibi_slopes = to_c(flex.alibi_slopes);
+  args.dropout = flex.dropout;
+  args.dropout_seed = to_c(flex.dropout_seed);
+  ASSERT_EQ(run(args), PAGEWARP_OK) << pagewarp_last_error();
+  EXPECT_TRUE(c.used_rows() == cpp.used_rows());
+
+  // A caller whose headers end before them does not pass them.
+  attention(cpp.args());
+  EXPECT_FALSE(c.used_rows() == cpp.used_rows());
+  for (const size_t size : {offsetof(pagewarp_attention_args, block_indices),
+                            offsetof(pagewarp_attention_args, mask)}) {
+    args.size = size;
+    ASSERT_EQ(run(args), PAGEWARP_OK) << pagewarp_last_error();
+    EXPECT_TRUE(c.used_rows() == cpp.used_rows());
+  }
+}
+
 TEST(CAbi, Plans) {
   std::vector<int32_t> lengths(300);
   for (int i = 0; i < std::ssize(lengths); ++i) lengths[i] = 41 * i;
