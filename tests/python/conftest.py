@@ -10,6 +10,7 @@ from pagewarp._core import ops
 pytest.register_assert_rewrite(
     "support.cases",
     "support.expert_gradients",
+    "support.flex_cases",
     "support.gradients",
     "support.memory",
     "support.packed_products",

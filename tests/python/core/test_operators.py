@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import pagewarp
-from pagewarp._core import ops
+from pagewarp._core import mask, ops
 from support.experts import random_layer
+from support.masks import MaskSpec
 from support.memory import int32, randn, random_qkv
 from support.packed_products import random_product
 from support.selections import Selection
@@ -131,6 +132,16 @@ def tracked(case, *names):
     return with_leaves
 
 
+def flexing(case):
+    def with_flex(device):
+        drawn = MaskSpec(bitmaps="").draw(((3, 16),), 4, 3, 16, seed=0).to(device)
+        flex = dict(zip(mask.ARGUMENTS, mask.as_arguments(drawn), strict=True))
+        flex |= {"alibi_slopes": torch.full((4,), 0.25, device=device), "dropout": 0.5}
+        return case(device) | flex | {"dropout_seed": torch.tensor([7], device=device)}
+
+    return with_flex
+
+
 def an_unused_result(device):
     return {"grad": torch.zeros(3, device=device), "reason": "why"}
 
@@ -175,6 +186,11 @@ CASES = {
     "sparse_attention": attending_sparsely,
     "sparse_attention_out": attending_sparsely,
     "version": nothing,
+}
+CASES |= {
+    f"flex_{name}": flexing(case)
+    for name, case in CASES.items()
+    if name.startswith(("append_and_attend", "attention", "describe")) and case is not nothing
 }
 
 

@@ -392,13 +392,27 @@ def _missing_gradients(group):
     (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no double backward"):
         gradient.sum().backward()
-    wide = zeros(1, 2, 1, 512).requires_grad_()
-    out, lse = distributed.attention(wide, wide, wide, return_lse=True, group=group)
-    with pytest.raises(NotImplementedError, match="head dimension over 256"):
-        out.sum().backward()
-    return lse.detach()
 
 
 def test_gradients_that_do_not_exist_raise(world):
-    for lse in world.run(2, _missing_gradients):
+    world.run(2, _missing_gradients)
+
+
+def _widest_gradients(group):
+    wide = zeros(1, 2, 1, 512).requires_grad_()
+    out, lse = distributed.attention(wide, wide, wide, return_lse=True, group=group)
+    out.sum().backward()
+    return lse.detach(), wide.grad
+
+
+def test_the_widest_heads_have_gradients(world):
+    for lse, gradient in world.run(2, _widest_gradients):
         torch.testing.assert_close(lse, torch.full((1, 1, 2), math.log(4)))
+        assert (gradient == 1).all()
+
+
+@pytest.mark.parametrize("name", ["mask", "alibi_slopes", "dropout"])
+@pytest.mark.parametrize("function", [distributed.attention, distributed.decode])
+def test_masks_alibi_and_dropout_are_refused(function, name):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
+        function(*[zeros(1, 2, 1, 8)] * 3, **{name: 0.5})

@@ -6,14 +6,16 @@ Whatever the contract says is never read holds NaN, and table entries that are n
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 import pagewarp
 from pagewarp._core import ops
+from support import masks, philox
 from support.memory import FP8, GUARD, Guarded, bits_of, int32, randn, same_bits
-from support.reference import Expected, as_rows, expect
+from support.reference import Expected, Flex, as_rows, expect
 
 # The (key, value) widths that have a GPU kernel. Every other pair is padded up to one of them.
 KERNEL_WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
@@ -55,6 +57,10 @@ class Case:
     tree: bool = False
     tree_keys: int = 0
     blocks: tuple | None = None  # `block_size`, and a token's lists and the entries of each
+
+    mask: masks.MaskSpec | None = None
+    alibi: str | None = None  # a slope for each of the "heads", or of the "entries" too
+    dropout: float = 0.0
 
     def first_live_key(self, queries, keys):
         """The keys before this one are outside every query's window or chunk."""
@@ -122,6 +128,17 @@ class Case:
             drawn.append((order[..., :top] - 1).int().to(device))
         return drawn
 
+    def draw_slopes(self, device):
+        """From 1/256 to 1/2, as models have them, in no order and with gaps."""
+        generator = torch.Generator().manual_seed(self.seed)
+        draws = torch.rand(self.heads[0], len(self.lengths), generator=generator)
+        slopes = (2 ** (-1 - 7 * draws)).to(device).T
+        return slopes[0] if self.alibi == "heads" else slopes
+
+    def draw_seed(self, device):
+        """It is negative, and both its halves count."""
+        return torch.tensor([-0x1234_5678_9ABC_DEF1 - self.seed], device=device)
+
 
 class Call:
     """The arguments of `pagewarp.attention` for a case, with `values` or random q, k and v."""
@@ -144,7 +161,14 @@ class Call:
         names = "sm_margin", "max_seqlen_q", "shared_prefix_len", "batch_invariant"
         self.arguments = self.options | {name: getattr(case, name) for name in names}
         self._place_queries()
+        self.mask = case.mask and self._draw_mask()
         self._place_keys()
+        if case.mask:
+            self._pass_mask()
+        if case.alibi:
+            self.arguments["alibi_slopes"] = case.draw_slopes(device)
+        if case.dropout:
+            self.arguments |= {"dropout": case.dropout, "dropout_seed": case.draw_seed(device)}
         if case.families:
             self.arguments["prefixes"] = self.find_prefixes()
         if case.descales:
@@ -173,6 +197,22 @@ class Call:
         if self.case.strides == "head_major":
             indices = indices.transpose(-2, -3).contiguous().transpose(-2, -3)
         self.arguments |= {"block_indices": indices, "block_size": size}
+
+    @cached_property
+    def flexes(self):
+        """What the reference needs to know of each sequence's mask, ALiBi and dropout."""
+        case, given, flexes = self.case, self.arguments, []
+        for entry, (queries, keys) in enumerate(case.lengths):
+            shown = slopes = kept = None
+            if self.mask:
+                shown = masks.shown_by(self.mask.to(self.device), entry)[:, :queries, :keys]
+            if case.alibi:
+                slopes = given["alibi_slopes"].expand(len(case.lengths), -1)[entry]
+            if case.dropout:
+                shape = case.heads[0], queries, keys
+                kept = philox.kept(given["dropout_seed"], case.dropout, entry, shape)
+            flexes.append(Flex(shown, slopes, kept, case.dropout))
+        return flexes
 
     def find_prefixes(self, **options):
         given = self.arguments
@@ -208,9 +248,8 @@ class Call:
         for entry, tensors in enumerate(zip(*sequences, strict=True)):
             tree = (self.words[entry], self.case.tree_keys) if self.case.tree else None
             blocks = self.case.blocks and (self.lists[entry], self.case.blocks[0], self.pads[entry])
-            parts.append(
-                expect(*self._descaled(tensors, entry), **options, tree=tree, blocks=blocks)
-            )
+            own = {"tree": tree, "blocks": blocks, "flex": self.flexes[entry]}
+            parts.append(expect(*self._descaled(tensors, entry), **options, **own))
         unused = expect(q.new_zeros(1, *q.shape[1:]), k[:0], v[:0], **options)
 
         source = torch.full((math.prod(self.arguments["q"].shape[:-2]),), len(q), device=q.device)
@@ -264,6 +303,28 @@ class Call:
             for name in "q", "qv", "k", "v":
                 part = arguments[name]
                 arguments[name] = self.blank(*part.shape, dtype=part.dtype).tensor.copy_(part)
+
+    def _draw_mask(self):
+        """With a row for each query of a sequence, even if the call gets one for each token."""
+        case, q = self.case, self.arguments["q"]
+        queries = q.shape[1] if q.dim() == 4 else max(self.query_counts)
+        return case.mask.draw(case.lengths, case.heads[0], queries, max(self.key_counts), case.seed)
+
+    def _pass_mask(self):
+        mask = self.mask.to(self.device)
+        if self.case.mask.varies == "token":
+            rows = [x[:, :n] for x, n in zip(mask.intervals, self.query_counts, strict=True)]
+            # A token that is not in use has a row that shows everything.
+            ends = int32([0, mask.keys], self.device)
+            intervals = ends.repeat(len(rows[0]), len(self.arguments["q"]), rows[0].shape[-1] // 2)
+            intervals[:, self.query_rows] = torch.cat(rows, 1)
+            mask = replace(mask, intervals=intervals)
+        self.arguments["mask"] = masks.with_gaps(mask) if self.case.mask.gaps else mask
+
+    def _is_seen(self):
+        """For the keys of one sequence after another: whether the mask leaves it alive."""
+        seen = masks.unpack_bits(self.mask.seen).expand(len(self.key_counts), -1)
+        return torch.cat([row[:keys] for row, keys in zip(seen, self.key_counts, strict=True)])
 
     def _pass_vector(self, name, values):
         self.arguments[name] = int32(values, self.device)
@@ -334,6 +395,9 @@ class Call:
         )
         if isinstance(case.keys, int):
             shape, slots = self._paginate(shape, slots, rows)
+        if self.mask and self.mask.seen is not None:
+            alive = self._is_seen()[source]
+            source, slots = source[alive], slots[alive]
         self._store_keys(shape, source.to(self.device), slots.to(self.device))
 
     def _paginate(self, shape, slots, rows):

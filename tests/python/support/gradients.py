@@ -13,10 +13,10 @@ import pagewarp
 from pagewarp._core import ops
 from support.cases import Call
 from support.memory import Guarded, randn, same_bits
-from support.reference import attend_plainly, visible
+from support.reference import NO_FLEX, attend_plainly, visible
 
 # One of each family of GPU kernels.
-BACKWARD_WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+BACKWARD_WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
 
 
 class Gradients(NamedTuple):
@@ -41,11 +41,13 @@ class _Sequence(NamedTuple):
     lse: torch.Tensor  # [tokens, heads]
 
 
-def differentiate(q, k, v, grad_out, grad_lse, *, scale=None, softcap=0.0, sinks=None, **mask):
+def differentiate(
+    q, k, v, grad_out, grad_lse, *, scale=None, softcap=0.0, sinks=None, flex=NO_FLEX, **mask
+):
     """In the type of `q`, and a few heads at a time, so that long sequences fit in memory."""
     (queries, heads, width), (keys, kv_heads, _) = q.shape, k.shape
     group, wide = heads // kv_heads, torch.promote_types(q.dtype, torch.float32)
-    options = visible(queries, keys, q.device, **mask), width**-0.5 if scale is None else scale
+    seen, scale = visible(queries, keys, q.device, **mask), width**-0.5 if scale is None else scale
     sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks
     inputs = q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), sinks[None]
     step = max(1, 2**23 // max(1, queries * keys))
@@ -53,7 +55,9 @@ def differentiate(q, k, v, grad_out, grad_lse, *, scale=None, softcap=0.0, sinks
     parts = []
     for part in zip(*(x.split(step, 1) for x in (*inputs, grad_out, grad_lse)), strict=True):
         leaves = [x.detach().requires_grad_() for x in part[:4]]
-        out, logits = attend_plainly(*leaves[:3], *options, softcap, leaves[3][0])
+        own = flex.of_heads(slice(step * len(parts), step * (len(parts) + 1)))
+        options = own.narrow(seen), scale, softcap, leaves[3][0], own
+        out, logits = attend_plainly(*leaves[:3], *options)
         lse = logits.to(wide).logsumexp(-1).T
         incoming = part[4].to(out.dtype), part[5].to(wide)
         parts.append((*torch.autograd.grad((out, lse), leaves, incoming), out.data, lse.data))
@@ -88,7 +92,8 @@ def assert_within_twice(name, actual, exact, plain, floor=0.0, order=math.inf):
 class ExpectedGradients:
     """For the tokens in use, one sequence after another."""
 
-    def __init__(self, lengths, values, grad_out, grad_lse, **options):
+    def __init__(self, lengths, values, grad_out, grad_lse, flexes=None, **options):
+        self.flexes = flexes or [NO_FLEX] * len(lengths)
         self.query_counts, self.key_counts = map(list, zip(*lengths, strict=True))
         self.has_sinks = options.get("sinks") is not None
         self.plain = self._differentiate(*values, grad_out, grad_lse, options)
@@ -100,7 +105,10 @@ class ExpectedGradients:
     def _differentiate(self, q, k, v, grad_out, grad_lse, options):
         counts = self.query_counts, self.key_counts, self.key_counts, *[self.query_counts] * 2
         inputs = map(torch.split, (q, k, v, grad_out, grad_lse), counts)
-        parts = [differentiate(*entry, **options) for entry in zip(*inputs, strict=True)]
+        parts = [
+            differentiate(*entry, **options, flex=flex)
+            for *entry, flex in zip(*inputs, self.flexes, strict=True)
+        ]
         joined = _Sequence(*map(torch.cat, zip(*parts, strict=True)))
         return joined._replace(sinks=joined.sinks.sum(0))
 
@@ -170,7 +178,7 @@ class Backward:
         }
 
     def expected(self):
-        inputs = self.call.values, self.grad_rows, self.grad_lse_rows
+        inputs = self.call.values, self.grad_rows, self.grad_lse_rows, self.call.flexes
         return ExpectedGradients(self.call.case.lengths, *inputs, **self.call.options)
 
     def run(self, **changes):
@@ -179,14 +187,13 @@ class Backward:
         buffers = {f"grad_{name}": call.blank(*self.arguments[name].shape) for name in "qkv"}
         if sinks is not None:
             buffers["grad_sinks"] = self._vector(len(sinks), sinks.dtype)
-        size = ops.attention_backward_workspace_bytes(*ops.arguments(**self.arguments))
+        size = ops.call_by_name(ops.attention_backward_workspace_bytes, **self.arguments)
         buffers["workspace"] = self._vector(-(-size // 4), torch.float32)
         buffers["workspace"].tensor.view(torch.int32).fill_(-1)  # NaN, and no counter's start
 
         given = self.arguments | self.saved | {name: x.tensor for name, x in buffers.items()}
         given |= changes
-        operator = ops.attention_backward_out
-        ops.call(operator, ops.arguments(operator, **given))
+        ops.call_by_name(ops.attention_backward_out, **given)
         for buffer in buffers.values():
             buffer.assert_intact()
         return Gradients(*(given.get(f"grad_{name}") for name in Gradients._fields))

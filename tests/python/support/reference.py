@@ -26,6 +26,40 @@ def visible(queries, keys, device, *, causal=False, window=(-1, -1), chunk=0, tr
     return seen
 
 
+@dataclass(frozen=True)
+class Flex:
+    """One sequence's custom mask, ALiBi and dropout. Any may be absent."""
+
+    shown: torch.Tensor | None = None  # [heads or 1, queries, keys]
+    slopes: torch.Tensor | None = None  # [heads]
+    kept: torch.Tensor | None = None  # [heads, queries, keys]
+    dropout: float = 0.0
+
+    def of_heads(self, heads: slice) -> "Flex":
+        tensors = self.shown, self.slopes, self.kept
+        return Flex(*(x if x is None or len(x) == 1 else x[heads] for x in tensors), self.dropout)
+
+    def narrow(self, seen: torch.Tensor) -> torch.Tensor:
+        return seen if self.shown is None else seen & self.shown
+
+    def bias(self, logits: torch.Tensor) -> torch.Tensor:
+        """In at least float32, or the rounding of a far key's bias would widen every bound."""
+        if self.slopes is None:
+            return logits
+        queries, keys = (torch.arange(n, device=logits.device) for n in logits.shape[1:])
+        distance = (queries[:, None] + len(keys) - len(queries) - keys).abs()
+        slopes = self.slopes.to(torch.promote_types(logits.dtype, torch.float32))
+        return logits - slopes[:, None, None] * distance
+
+    def drop(self, weights: torch.Tensor) -> torch.Tensor:
+        if self.kept is None:
+            return weights
+        return weights * self.kept * (1 / (1 - self.dropout) if self.dropout < 1 else 0)
+
+
+NO_FLEX = Flex()
+
+
 def _product(a, b):
     """A matrix product summed in at least float32, as PyTorch's is, but as quick in every type.
 
@@ -36,7 +70,7 @@ def _product(a, b):
     return (grouped.to(wide) @ b.to(wide)).to(a.dtype).view(*a.shape[:2], b.shape[2])
 
 
-def attend_plainly(q, k, v, seen, scale, softcap, sinks):
+def attend_plainly(q, k, v, seen, scale, softcap, sinks, flex=NO_FLEX):
     """Textbook attention in the type of `q`. Returns the output and the masked logits."""
     heads, group = q.shape[1], q.shape[1] // k.shape[1]
     if k.requires_grad or v.requires_grad:  # The textbook's gradients are rounded head by head.
@@ -44,10 +78,12 @@ def attend_plainly(q, k, v, seen, scale, softcap, sinks):
     logits = _product(q.transpose(0, 1), k.permute(1, 2, 0)) * scale
     if softcap > 0:
         logits = softcap * torch.tanh(logits / softcap)
+    logits = flex.bias(logits)
     sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
     sink = sink[:, None, None].expand(heads, len(q), 1)
     logits = torch.cat([logits.masked_fill(~seen, -math.inf), sink], -1)
     weights = logits.softmax(-1)[..., :-1].masked_fill(~seen, 0)
+    weights = flex.drop(weights.to(q.dtype))
     return _product(weights, v.transpose(0, 1)).transpose(0, 1), logits
 
 
@@ -111,22 +147,23 @@ def _locate(wrong):
 
 
 def expect(
-    q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums=False, blocks=None, **mask
-):
+    q, k, v, *, scale=None, softcap=0.0, sinks=None, dtype=None, fp8_sums=False, blocks=None,
+    flex=NO_FLEX, **mask,
+):  # fmt: skip
     """What one sequence should give. `q`, `k` and `v` are [tokens, heads, width].
 
     Dequantised ones are float64, and `dtype` is then that of the result. `fp8_sums` says that FP8
     tensor cores multiply them. `blocks` is `block_indices`, without repeats, `block_size`
     and the left pad.
     """
-    seen = visible(len(q), len(k), q.device, **mask)[None]
+    seen = flex.narrow(visible(len(q), len(k), q.device, **mask)[None])
     if blocks is not None:
         lists, size, pad = blocks
         listed = (lists[..., None] == torch.arange(pad, pad + len(k), device=q.device) // size).any(
             -2
         )
         seen = seen & listed.transpose(0, 1).repeat_interleave(q.shape[1] // lists.shape[1], 0)
-    options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks
+    options = seen, q.shape[-1] ** -0.5 if scale is None else scale, softcap, sinks, flex
     plain, _ = attend_plainly(*(x.to(dtype or x.dtype) for x in (q, k, v)), *options)
     out, logits = attend_plainly(q.double(), k.double(), v.double(), *options)
     lse = logits.logsumexp(-1).T

@@ -13,6 +13,7 @@ from support.memory import Guarded
 RAGGED = ((131, 131), (0, 9), (5, 0), (1, 70), (97, 203), (150, 66))
 WIDTHS = [(n, n) for n in (8, 40, 64, 72, 96, 128, 136, 192, 256)]
 WIDTHS += [(192, 128), (64, 256), (128, 64)]
+WIDTHS += [(264, 264), (384, 384), (512, 512), (64, 512), (512, 64)]
 
 
 def each(widths):
@@ -25,7 +26,7 @@ def test_widths(device, dtype, widths):
 
 
 @pytest.mark.parametrize("group", [1, 3, 4, 7, 32])
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_group_sizes(device, group, width):
     kv_heads = 1 if group == 32 else 2
     case = Case(((70, 140), (1, 9), (50, 50)), (group * kv_heads, kv_heads), (width, width))
@@ -58,7 +59,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_masks(device, mask, width):
     lengths = (270, 270), (90, 400), (330, 140), (4, 2)
     check(Case(lengths, (2, 1), (width, width), spare=1, **MASKS[mask]), device)
@@ -127,6 +128,12 @@ def test_gradients_that_are_slices_of_one_buffer(device):
     packed.assert_intact()
 
 
+@each([(320, 256), (512, 448)])
+def test_values_that_are_the_first_columns_of_the_keys(device, widths):
+    """The forward pass takes such a call for latent attention."""
+    check(Case(RAGGED, (2, 1), widths, causal=True, latent="native"), device, with_lse=True)
+
+
 def test_hints_change_no_gradient(device):
     backward = Backward(Case(RAGGED, causal=True), device)
     plan = torch.full((128,), 77, dtype=torch.int32, device=device)
@@ -135,7 +142,7 @@ def test_hints_change_no_gradient(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 @pytest.mark.parametrize(
     ("lengths", "heads", "mask"),
     [
@@ -151,7 +158,7 @@ def test_long_sequences_of_one_kv_head(width, lengths, heads, mask):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_more_blocks_than_sms(width):
     lengths = tuple((n, n) for n in (700, 129, 1024, 1, 513, 300))
     check(Case(lengths, (16, 8), (width, width), causal=True), "cuda", torch.float16)
@@ -159,7 +166,7 @@ def test_more_blocks_than_sms(width):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_unguarded(device, width, deterministic):
     """Without guards, the sanitizer sees a read one element out of bounds."""
     packed = Case(RAGGED, (6, 2), causal=True, sinks="float32")

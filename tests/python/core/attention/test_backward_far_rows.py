@@ -45,7 +45,7 @@ def test_the_weights_of_huge_scores(device, dtype, keys, weights, scale):
         assert not grad_k.any()
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_random_huge_scores_pick_one_key(device, dtype, width):
     q, k, v = (randn(1, 300, 2, width, device=device, dtype=dtype, seed=n) for n in range(3))
     grad_out = small_integers(*q.shape, device=device, dtype=dtype)

@@ -34,7 +34,7 @@ def test_equal_bits_over_many_key_blocks(widths, lengths, heads, mask):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 @pytest.mark.parametrize("left", [1, 3, 35])
 def test_a_margin_that_leaves_few_sms(width, left):
     """A block that waits for its turn must not hold the only SM that could give it."""
@@ -77,7 +77,7 @@ def test_concurrent_calls_share_nothing(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
 def test_a_graph_replays_with_other_offsets(width, deterministic):
     qkv = random_qkv((900, 4, width), (900, 2, width), "cuda")
     grad_out, offsets = randn(900, 4, width, device="cuda", seed=7), int32([0, 64, 128], "cuda")

@@ -105,7 +105,7 @@ def test_compile_a_step_that_quantises(device):
         ("fp8", "q", "float8"),
         ("fp8-q", "v_descale", "float8"),
         ("qv", "qv", "qv"),
-        ("latent", "q", "head dimension over 256"),
+        ("latent", "q", "head dimension over 512"),
         ("tree", "k", "tree_mask"),
     ],
 )

@@ -18,10 +18,11 @@ from pagewarp._core import ops, packing
 from pagewarp._core.options import OPTIONS, Group, in_groups
 from support import gradients
 from support.cases import DESCALES, Call, Case
+from support.masks import MaskSpec
 from support.memory import int32, random_qkv, same_bits
 
 ROOT = Path(__file__).parents[4]
-TABLE = {option.name: option for option in in_groups(Group.COMMON, Group.UNCOMMON)}
+TABLE = {option.name: option for option in in_groups(Group.COMMON, Group.UNCOMMON, Group.FLEX)}
 
 
 def block(path, opening):
@@ -65,6 +66,9 @@ EFFECTS = {
     "tree_keys": TREE,
     **dict.fromkeys(("block_indices", "block_size"), replace(PACKED, blocks=(8, 2, 2))),
     **dict.fromkeys(DESCALES, FP8),
+    "mask": replace(DENSE, mask=MaskSpec()),
+    "alibi_slopes": replace(DENSE, alibi="heads"),
+    **dict.fromkeys(("dropout", "dropout_seed"), replace(DENSE, dropout=0.25)),
 }
 REFUSED = {
     "sm_margin": -1,
@@ -124,6 +128,7 @@ def test_an_unknown_option_raises():
         lambda: packing.common(q, k, v, casual=True),
         lambda: packing.uncommon(casual=True),
         lambda: packing.new_tokens(casual=True),
+        lambda: packing.flex(q, casual=True),
         lambda: ops.arguments(q=q, k=k, v=v, casual=True),
     ):
         with pytest.raises(TypeError, match="unexpected keyword argument 'casual'"):
@@ -138,8 +143,12 @@ def test_an_option_is_packed_at_its_place_in_the_schema(option):
     values = (*arguments.values(),)
     given = {option.name: values if len(values) > 1 else values[0]}
     given |= dict.fromkeys("qkv") if option.group == Group.COMMON else {}
+    if option.group == Group.FLEX:
+        given = {"q": None, "dropout_seed": torch.zeros(1)}
+        given.setdefault(option.name, pagewarp.Mask(*values) if len(values) > 1 else values[0])
     packed = getattr(packing, Group(option.group).name.lower())(**given)
-    operator = (ops.common_attention, ops.attention, ops.append_and_attend)[option.group]
+    operators = ops.common_attention, ops.attention, ops.append_and_attend, ops.flex_attention
+    operator = operators[option.group]
     assert packed == ops.arguments(operator, **given)[-len(packed) :]
 
 
