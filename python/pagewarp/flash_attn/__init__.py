@@ -2,9 +2,9 @@
 
 `pagewarp.attention` documents the layouts and the options. What goes beyond FlashAttention-3, such
 as `s_aux` (attention sinks) and `out`, is keyword-only. That includes the keywords of vLLM's and
-SGLang's forks. Those for what pagewarp lacks, such as `dropout_p` and `alibi_slopes`, are accepted
-only with the value that turns the feature off. Unpaged inputs may have any head dimension, at the
-cost of a padded copy if the kernels do not take it.
+SGLang's forks, and FlashAttention-2's `dropout_p` and `alibi_slopes`. Those for what pagewarp
+lacks, such as `score_mod`, are accepted only with the value that turns the feature off. Unpaged
+inputs may have any head dimension, at the cost of a padded copy if the kernels do not take it.
 
 `num_splits`, `pack_gqa` and the maximum lengths are only hints. In particular `num_splits=1` does
 not keep a request's bits independent of its batch; `batch_invariant=True` does. `deterministic`

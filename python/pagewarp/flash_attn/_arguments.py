@@ -14,6 +14,7 @@ _SPELLINGS = {
     "scale": "softmax_scale",
     "sinks": "s_aux",
     "plan": "scheduler_metadata",
+    "dropout": "dropout_p",
 }
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, float8_e4m3fn
 
 from pagewarp._core import packing
 from pagewarp._core.dispatch import attend
+from pagewarp.flash_attn._alibi import with_shifted_lse
 from pagewarp.flash_attn._arguments import (
     Window,
     either,
@@ -42,6 +43,7 @@ def flash_attn_func(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     **others: object,
 ) -> Any:
@@ -69,8 +71,10 @@ def flash_attn_func(
         s_aux: [heads] attention sinks: a logit that only joins the softmax's sum.
         out: Where to write the result.
         batch_invariant: A sequence gets the same bits whatever else is in the batch.
-        dropout_p: Only 0 is accepted.
-        alibi_slopes: Only None is accepted.
+        dropout_p: The probability with which a weight is dropped after the softmax.
+        dropout_seed: As in `pagewarp.attention`. The default follows PyTorch's generator.
+        alibi_slopes: float32 [heads] or [batch, heads], for ALiBi. Under a causal mask the LSE is
+            FlashAttention-2's, which is larger by the slope times the query's position.
         **others: Keywords of the forks, each with the value that turns its feature off.
 
     Returns:
@@ -79,8 +83,8 @@ def flash_attn_func(
     Raises:
         ValueError: The call is refused. The message names the argument.
     """
-    if dropout_p or alibi_slopes is not None or others:
-        require_off(dropout_p=dropout_p, alibi_slopes=alibi_slopes, **others)
+    if others:
+        require_off(**others)
     common = packing.common(
         unit_stride(q), unit_stride(k), unit_stride(v), scale=softmax_scale, causal=causal,
         batch_invariant=batch_invariant,
@@ -98,10 +102,18 @@ def flash_attn_func(
             sm_margin=sm_margin, deterministic=deterministic, return_lse=return_attn_probs,
             qv=maybe_contiguous(qv), q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         )  # fmt: skip
+    flex = None
+    if dropout_p or alibi_slopes is not None:
+        flex = packing.flex(
+            q, alibi_slopes=alibi_slopes, dropout=dropout_p or 0.0, dropout_seed=dropout_seed
+        )
     try:
-        return attend_for(k, v)(common, uncommon, None, out)
+        results = attend_for(k, v)(common, uncommon, None, out, flex)
     except ValueError as refusal:
         raise respelled(refusal) from None
+    if alibi_slopes is None or not return_attn_probs:
+        return results
+    return with_shifted_lse(results, (common, uncommon, None), alibi_slopes)
 
 
 def flash_attn_varlen_func(
@@ -144,6 +156,7 @@ def flash_attn_varlen_func(
     fa_version: int = 3,
     ver: int = 3,
     dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     cp_world_size: int = 1,
     cp_rank: int = 0,
@@ -159,7 +172,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q: [batch + 1] offsets of the packed queries.
         cu_seqlens_k: [batch + 1] offsets of the packed keys. With pages, it only gives lengths.
         max_seqlen_q: A hint that no sequence has more queries. A wrong value costs only time.
-        max_seqlen_k: A hint, which is ignored.
+        max_seqlen_k: With `alibi_slopes`, the LSE is as without a left window of at least this.
         seqused_q: [batch] queries in use.
         seqused_k: [batch] keys in use.
         softmax_scale: Multiplies the logits. The default is 1 / sqrt(dim).
@@ -192,8 +205,10 @@ def flash_attn_varlen_func(
         return_softmax_lse: Another name for `return_attn_probs`.
         fa_version: 2, 3 or 4, which all run the same kernels.
         ver: Another name for `fa_version`.
-        dropout_p: Only 0 is accepted.
-        alibi_slopes: Only None is accepted.
+        dropout_p: The probability with which a weight is dropped after the softmax.
+        dropout_seed: As in `pagewarp.attention`. The default follows PyTorch's generator.
+        alibi_slopes: float32 [heads] or [batch, heads], for ALiBi. Under a causal mask the LSE is
+            FlashAttention-2's, which is larger by the slope times the query's position.
         cp_world_size: Only 1 is accepted.
         cp_rank: Only 0 is accepted.
         cp_tot_seqused_k: Only None is accepted.
@@ -207,13 +222,12 @@ def flash_attn_varlen_func(
     """
     return_lse = return_attn_probs or return_softmax_lse
     if (
-        others or dropout_p or cp_rank or cp_world_size != 1 or fa_version != 3 or ver != 3
-        or not (alibi_slopes is cp_tot_seqused_k is None)
+        others or cp_rank or cp_world_size != 1 or fa_version != 3 or ver != 3
+        or cp_tot_seqused_k is not None
     ):  # fmt: skip
         require_off(
-            dropout_p=dropout_p, alibi_slopes=alibi_slopes, cp_world_size=cp_world_size,
-            cp_rank=cp_rank, cp_tot_seqused_k=cp_tot_seqused_k, fa_version=fa_version, ver=ver,
-            **others,
+            cp_world_size=cp_world_size, cp_rank=cp_rank, cp_tot_seqused_k=cp_tot_seqused_k,
+            fa_version=fa_version, ver=ver, **others,
         )  # fmt: skip
         if fa_version == 4 and q_v is not None and return_lse:
             raise ValueError("fa_version is 4, whose LSE is transposed with q_v; expected 3")
@@ -246,7 +260,16 @@ def flash_attn_varlen_func(
             q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, tree_mask=tree_mask,
             tree_keys=tree_keys,
         )  # fmt: skip
+    flex = None
+    if dropout_p or alibi_slopes is not None:
+        flex = packing.flex(
+            q, alibi_slopes=alibi_slopes, dropout=dropout_p or 0.0, dropout_seed=dropout_seed
+        )
+    run = attend_for(k, v) if block_table is None else attend
     try:
-        return (attend_for(k, v) if block_table is None else attend)(common, uncommon, None, out)
+        results = run(common, uncommon, None, out, flex)
     except ValueError as refusal:
         raise respelled(refusal, **names) from None
+    if alibi_slopes is None or not return_lse:
+        return results
+    return with_shifted_lse(results, (common, uncommon, None), alibi_slopes, max_seqlen_k)

@@ -10,8 +10,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What pagewarp lacks, and for each of its keywords the value that asks for none of it.
 _LACKING: dict[str, dict[str, object]] = {
-    "dropout": {"dropout_p": 0, "return_softmax": False},
-    "ALiBi": {"alibi_slopes": None},
+    "dropout in this function": {"dropout_p": 0, "return_softmax": False},
+    "ALiBi in this function": {"alibi_slopes": None},
     "keys interleaved across ranks": {"cp_world_size": 1, "cp_rank": 0, "cp_tot_seqused_k": None},
     "scores from qv alone": {"only_qv": False},
     "FP8 output": {"output_scale": None},

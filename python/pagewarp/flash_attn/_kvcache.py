@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from pagewarp._core import packing
 from pagewarp._core.dispatch import attend
 from pagewarp._core.plan import plan
+from pagewarp.flash_attn._alibi import with_shifted_lse
 from pagewarp.flash_attn._arguments import (
     Window,
     either,
@@ -64,6 +65,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     sinks: Tensor | None = None,
     ver: int = 3,
+    alibi_slopes: Tensor | None = None,
     **others: object,
 ) -> Any:
     """Attention over a dense or paged cache, which is read in place.
@@ -117,6 +119,8 @@ def flash_attn_with_kvcache(
         block_table: Another name for `page_table`.
         sinks: Another name for `s_aux`.
         ver: 2, 3 or 4, which all run the same kernels.
+        alibi_slopes: float32 [heads] or [batch, heads], for ALiBi. Under a causal mask the LSE is
+            FlashAttention-2's, which is larger by the slope times the query's position.
         **others: Keywords of the forks, each with the value that turns its feature off.
 
     Returns:
@@ -174,16 +178,17 @@ def flash_attn_with_kvcache(
         max_seqlen_q=0 if max_seqlen_q is None else length_hint(max_seqlen_q),
         shared_prefix_len=shared_prefix_len, batch_invariant=batch_invariant,
     )  # fmt: skip
+    flex = None if alibi_slopes is None else packing.flex(q, alibi_slopes=alibi_slopes)
     # Reading the widths costs half a microsecond, so odd ones are found by their refusal. A tracer
     # would not see that.
     run = attend_for(k_cache, v_cache) if page_table is None and is_compiling() else attend
     try:
         try:
-            result = run(common, uncommon, new_tokens, out)
+            result = run(common, uncommon, new_tokens, out, flex)
         except ValueError:
             if page_table is not None:
                 raise
-            result = attend_for(k_cache, v_cache)(common, uncommon, new_tokens, out)
+            result = attend_for(k_cache, v_cache)(common, uncommon, new_tokens, out, flex)
     except ValueError as refusal:
         raise respelled(
             refusal, k="k_cache", v="v_cache", new_k="k", new_v="v", seqused_k="cache_seqlens",
@@ -191,6 +196,8 @@ def flash_attn_with_kvcache(
         ) from None  # fmt: skip
     if not return_softmax_lse:
         return result
+    if alibi_slopes is not None:
+        result = with_shifted_lse(result, (common, uncommon, new_tokens), alibi_slopes)
     out, lse = result
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 

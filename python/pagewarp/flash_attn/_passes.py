@@ -19,13 +19,12 @@ def backward_into(
     `options` are those of `pagewarp.attention`. `out` and `lse` may cover more keys than `k`, as in
     ring attention. Returns an empty tensor, where FlashAttention returns scratch of its kernel.
     """
-    arguments = ops.arguments(
-        ops.attention_backward, q=unit_stride(q), k=unit_stride(k), v=unit_stride(v),
-        out=unit_stride(out), lse=lse.contiguous(), grad_out=dout,
-        deterministic=autograd.is_deterministic(deterministic), **options,
-    )  # fmt: skip
     try:
-        *gradients, nothing = ops.call(ops.attention_backward, arguments)
+        *gradients, nothing = ops.call_by_name(
+            ops.attention_backward, q=unit_stride(q), k=unit_stride(k), v=unit_stride(v),
+            out=unit_stride(out), lse=lse.contiguous(), grad_out=dout,
+            deterministic=autograd.is_deterministic(deterministic), **options,
+        )  # fmt: skip
     except ValueError as refusal:
         raise respelled(refusal, grad_out="dout", lse="softmax_lse") from None
     for name, gradient, target in zip(("dq", "dk", "dv"), gradients, targets, strict=True):

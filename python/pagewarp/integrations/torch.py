@@ -13,6 +13,8 @@ from torch.nn.attention import register_flash_attention_impl, varlen
 
 import pagewarp
 from pagewarp._core import autograd, ops
+from pagewarp._core.dropout import draw_seed
+from pagewarp.flash_attn._alibi import shift_for
 
 __all__: list[str] = []
 
@@ -23,14 +25,13 @@ def _options(
     cum_seq_q: Tensor | None,
     cum_seq_k: Tensor | None,
     dropout_p: float,
+    dropout_seed: Tensor | None,
     is_causal: bool,
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     **others: object,
 ) -> dict[str, Any]:
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}; expected 0, as pagewarp has no dropout")
     for name, value in others.items():  # Each release of PyTorch adds some.
         if value is not None:
             raise ValueError(f"{name} is given; expected None while pagewarp is active")
@@ -38,6 +39,8 @@ def _options(
     return {
         "cu_seqlens_q": cum_seq_q,
         "cu_seqlens_k": cum_seq_k,
+        "dropout": dropout_p,
+        "dropout_seed": dropout_seed,
         "causal": is_causal,
         "scale": scale,
         "window": tuple(-1 if side is None else max(side, -1) for side in sides),
@@ -50,35 +53,54 @@ def _empty_out(q: Tensor, v: Tensor) -> Tensor:
     return q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
+def _seed_in(rng_state: Tensor) -> Tensor:
+    """PyTorch keeps the generator's state from the forward pass for the backward pass."""
+    return rng_state.view(torch.int64)[:1]
+
+
 def _forward_into(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, cum_seq_q: Tensor | None,
     cum_seq_k: Tensor | None, max_q: int, max_k: int, dropout_p: float, is_causal: bool,
     return_debug_mask: bool, seqused_k: Tensor | None = None, block_table: Tensor | None = None,
-    num_splits: int | None = None, **keywords: Any,
+    num_splits: int | None = None, alibi_slopes: Tensor | None = None,
+    dropout_seed: Tensor | None = None, **keywords: Any,
 ) -> Tensor:  # fmt: skip
     """Returns the LSE."""
     if return_debug_mask:
         raise ValueError("return_debug_mask is True; expected False while pagewarp is active")
-    options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **keywords)
-    for name, value in ("seqused_k", seqused_k), ("block_table", block_table):
+    options = _options(cum_seq_q, cum_seq_k, dropout_p, dropout_seed, is_causal, **keywords)
+    unsaved = {"seqused_k": seqused_k, "block_table": block_table, "alibi_slopes": alibi_slopes}
+    for name, value in unsaved.items():
         if value is not None and autograd.is_wanted(q, k, v):  # `_backward` would not get it.
             raise ValueError(f"{name} is given with inputs that need gradients; expected None")
     options |= {"seqused_k": seqused_k, "page_table": block_table}
     options["batch_invariant"] = num_splits == 1  # Which is PyTorch's way to ask for it.
     with torch.no_grad():  # PyTorch's own autograd node calls `_backward`.
         lse: Tensor = pagewarp.attention(
-            q, k, v, max_seqlen_q=max_q, out=out, return_lse=True, **options
+            q,
+            k,
+            v,
+            max_seqlen_q=max_q,
+            out=out,
+            return_lse=True,
+            alibi_slopes=alibi_slopes,
+            **options,
         )[1]
+        if alibi_slopes is not None:
+            del options["dropout"], options["dropout_seed"]
+            lse += shift_for(alibi_slopes, max_k, q=q, k=k, v=v, **options)
     return lse
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any
-) -> tuple[Tensor, ...]:
-    out = _empty_out(q, v)
-    lse = _forward_into(out, q, k, v, *arguments, **keywords)
-    # Only dropout would read the generator's state.
+    q: Tensor, k: Tensor, v: Tensor, cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, max_q: int,
+    max_k: int, dropout_p: float, *arguments: Any, **keywords: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    out, extents = _empty_out(q, v), (cum_seq_q, cum_seq_k, max_q, max_k)
     rng_state, unused = (q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    if dropout_p:
+        keywords["dropout_seed"] = _seed_in(rng_state).copy_(draw_seed(q))
+    lse = _forward_into(out, q, k, v, *extents, dropout_p, *arguments, **keywords)
     return out, lse, rng_state, unused, q.new_empty(0)
 
 
@@ -87,19 +109,21 @@ def _backward(
     cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, max_q: int, max_k: int, dropout_p: float,
     is_causal: bool, rng_state: Tensor, unused: Tensor, **keywords: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    options = _options(cum_seq_q, cum_seq_k, dropout_p, is_causal, **keywords)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    forward = ops.arguments(q=q, k=k, v=v, deterministic=deterministic, **options)
-    size = ops.call(ops.attention_backward_workspace_bytes, forward)
+    seed = _seed_in(rng_state) if dropout_p else None
+    forward = _options(cum_seq_q, cum_seq_k, dropout_p, seed, is_causal, **keywords)
+    forward.update(q=q, k=k, v=v, deterministic=torch.are_deterministic_algorithms_enabled())
+    size = ops.call_by_name(ops.attention_backward_workspace_bytes, **forward)
     workspace = q.new_empty(-(-size // 4), dtype=torch.int32)
     # Autograd may hand over any layout, such as the single element that a sum expands.
     dense = grad_out.is_contiguous() or grad_out.stride() == out.stride()
     if not dense or grad_out.data_ptr() % 16:
         grad_out = torch.empty_like(out).copy_(grad_out)
-    gradients = tuple(torch.empty_like(tensor) for tensor in (q, k, v))
-    given = out, lse.contiguous(), grad_out, None
-    ops.call(ops.attention_backward_out, (*forward, *given, *gradients, None, workspace))
-    return gradients
+    grad_q, grad_k, grad_v = (torch.empty_like(tensor) for tensor in (q, k, v))
+    ops.call_by_name(
+        ops.attention_backward_out, **forward, out=out, lse=lse.contiguous(), grad_out=grad_out,
+        grad_q=grad_q, grad_k=grad_k, grad_v=grad_v, workspace=workspace,
+    )  # fmt: skip
+    return grad_q, grad_k, grad_v
 
 
 def _swap_heads_and_tokens(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -17,8 +17,6 @@ from support.memory import int32, randn, random_qkv, same_bits
 
 # A value that is off, and one that is on.
 LACKING = {
-    "dropout_p": (0.0, 0.1),
-    "alibi_slopes": (None, torch.zeros(4)),
     "cp_world_size": (1, 2),
     "cp_rank": (0, 1),
     "cp_tot_seqused_k": (None, torch.ones(1)),

@@ -190,14 +190,32 @@ def test_the_paged_form_of_varlen_attn(device, num_splits):
 
 
 @pytest.mark.usefixtures("active")
-def test_dropout_and_alibi_are_refused(device):
-    (x,) = randoms(device, (1, 4, 16, 64))
-    with pytest.raises(ValueError, match=r"dropout_p is 0\.5"):
-        sdpa(x, x, x, dropout_p=0.5)
-    slopes = torch.ones(16, device=device)
-    with pytest.raises(ValueError, match="alibi_slopes"):
-        torch.ops.aten._flash_attention_forward(
-            x, x, x, None, None, 4, 4, 0.0, False, False, alibi_slopes=slopes
+def test_dropout(device):
+    def through_torch(*tensors):
+        torch.manual_seed(1)
+        return sdpa(*tensors, dropout_p=0.5)
+
+    def direct(*tensors):
+        torch.manual_seed(1)
+        swapped = (x.transpose(1, 2) for x in tensors)
+        return pagewarp.attention(*swapped, dropout=0.5, max_seqlen_q=50).transpose(1, 2)
+
+    inputs = randoms(device, *[(2, 4, 50, 64)] * 3)
+    assert_same_bits(inputs, through_torch, direct)
+    assert not torch.equal(through_torch(*inputs), sdpa(*inputs, dropout_p=0.5))
+
+
+@pytest.mark.usefixtures("active")
+def test_alibi_is_taken_without_gradients(device):
+    (x,), slopes = randoms(device, (1, 4, 16, 64)), torch.rand(16, device=device)
+    arguments = x, x, x, None, None, 4, 4, 0.0, True, False
+    with pytest.raises(ValueError, match=r"^alibi_slopes is given with inputs that need gradients"):
+        torch.ops.aten._flash_attention_forward(*arguments, alibi_slopes=slopes)
+    with torch.no_grad():
+        results = torch.ops.aten._flash_attention_forward(*arguments, alibi_slopes=slopes)
+        options = {"causal": True, "alibi_slopes": slopes, "return_attn_probs": True}
+        assert all(
+            map(torch.equal, results, pagewarp.flash_attn.flash_attn_func(x, x, x, **options))
         )
 
 

@@ -49,15 +49,21 @@ def test_flash_attention_2s_forms(device):
         torch.testing.assert_close(torch.autograd.grad(out.square().sum(), qkv)[0], gradient)
 
 
-def test_dropout_and_alibi_are_refused_by_name():
-    qkv, slopes = randn(2, 12, 3, 2, 64, device="cpu"), torch.ones(2)
+def test_dropout_and_alibi_in_every_form(device):
+    qkv, slopes = randn(2, 12, 3, 2, 64, device=device), torch.tensor([0.5, 0.1], device=device)
+    torch.manual_seed(0)
+    expected = pagewarp.attention(*qkv.unbind(2), dropout=0.4, alibi_slopes=slopes)
     for function, arguments in forms(qkv):
-        with pytest.raises(ValueError, match=r"^dropout_p is 0\.1"):
-            function(*arguments, 0.1)
-        with pytest.raises(ValueError, match=r"^alibi_slopes is given"):
-            function(*arguments, alibi_slopes=slopes)
-    with pytest.raises(ValueError, match=r"^alibi_slopes is given"):
-        two.flash_attn_with_kvcache(*qkv.unbind(2), alibi_slopes=slopes)
+        for probs in False, True:
+            torch.manual_seed(0)
+            out = function(*arguments, 0.4, alibi_slopes=slopes, return_attn_probs=probs)
+            torch.testing.assert_close((out[0] if probs else out).view(expected.shape), expected)
+    out = two.flash_attn_with_kvcache(*qkv.unbind(2), alibi_slopes=slopes)
+    assert same_bits(out, pagewarp.attention(*qkv.unbind(2), alibi_slopes=slopes))
+
+
+def test_a_packed_tensor_of_the_wrong_shape_is_refused():
+    qkv = randn(2, 12, 3, 2, 64, device="cpu")
     for module in two, three:
         with pytest.raises(ValueError, match=r"^qkv has shape"):
             module.flash_attn_qkvpacked_func(qkv[:, :, 1:])

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from pagewarp import flash_attn as _three
-from pagewarp.flash_attn._arguments import Window
+from pagewarp.flash_attn._arguments import Window, window
 from pagewarp.flash_attn._arguments import maybe_contiguous as maybe_contiguous
-from pagewarp.flash_attn._forks import require_off
 from pagewarp.flash_attn._shim_support import as_class
 
+from ._dropout_mask import _get_block_size_n as _get_block_size_n
 from ._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -31,15 +31,12 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
+USE_TRITON_ROCM = False
+
 _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
-
-
-def _with_dropout_mask(results: Any) -> Any:
-    """After the LSE comes the mask, which is empty without dropout."""
-    return results if isinstance(results, Tensor) else (*results, results[0].new_empty(0))
 
 
 def _unpacked(name: str, packed: Tensor) -> tuple[Tensor, ...]:
@@ -57,13 +54,20 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False, *, s_aux: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    """A dense batch. Returns `out`, or `(out, lse, an empty tensor)` with `return_attn_probs`."""
-    results = _three.flash_attn_func(
+    """A dense batch. Returns `out`, or `(out, lse, S_dmask)` with `return_attn_probs`.
+
+    `S_dmask` is empty without dropout.
+    """
+    if return_attn_probs:
+        left, right = window(window_size)
+        return _flash_attn_forward(
+            q, k, v, dropout_p, softmax_scale, causal, left, right, softcap, alibi_slopes, True,
+            deterministic=deterministic, s_aux=s_aux,
+        )[:3]  # fmt: skip
+    return _three.flash_attn_func(
         q, k, v, softmax_scale, causal, window_size=window_size, softcap=softcap,
-        deterministic=deterministic, return_attn_probs=return_attn_probs, s_aux=s_aux,
-        dropout_p=dropout_p, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, s_aux=s_aux, dropout_p=dropout_p, alibi_slopes=alibi_slopes,
     )  # fmt: skip
-    return _with_dropout_mask(results)
 
 
 def flash_attn_varlen_func(
@@ -75,13 +79,19 @@ def flash_attn_varlen_func(
     s_aux: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """A packed batch, over packed keys or with `block_table` a paged cache."""
-    results = _three.flash_attn_varlen_func(
+    if return_attn_probs:
+        left, right = window(window_size)
+        return _flash_attn_varlen_forward(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
+            softmax_scale, causal, left, right, softcap, alibi_slopes, True, block_table,
+            deterministic=deterministic, s_aux=s_aux,
+        )[:3]  # fmt: skip
+    return _three.flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        deterministic=deterministic, return_attn_probs=return_attn_probs, block_table=block_table,
-        s_aux=s_aux, dropout_p=dropout_p, alibi_slopes=alibi_slopes,
+        deterministic=deterministic, block_table=block_table, s_aux=s_aux, dropout_p=dropout_p,
+        alibi_slopes=alibi_slopes,
     )  # fmt: skip
-    return _with_dropout_mask(results)
 
 
 def flash_attn_with_kvcache(
@@ -94,13 +104,12 @@ def flash_attn_with_kvcache(
     num_splits: int = 0, return_softmax_lse: bool = False, *, s_aux: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """A dense or paged cache. Returns `out`, or `(out, lse)` with `return_softmax_lse`."""
-    if alibi_slopes is not None:
-        require_off(alibi_slopes=alibi_slopes)
     results = _three.flash_attn_with_kvcache(
         q, k_cache, v_cache, k, v, None, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
         cache_leftpad, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         softcap=softcap, rotary_interleaved=rotary_interleaved,
         return_softmax_lse=return_softmax_lse, s_aux=s_aux, block_table=block_table,
+        alibi_slopes=alibi_slopes,
     )  # fmt: skip
     return results[:2] if return_softmax_lse else results
 
