@@ -105,7 +105,7 @@ void attention_options_op(Stack& stack) {
     json << (&option == kOptions.data() ? '[' : ',') << R"({"name": ")" << option.name
          << R"(", "group": )" << static_cast<int>(option.group) << R"(, "default": )";
     std::visit([&]<class Value>(
-                   Value AttentionCall::*member) { Kind<Value>::print(json, defaults.*member); },
+                   Value AttentionCall::* member) { Kind<Value>::print(json, defaults.*member); },
                option.member);
     for (const auto& [trait, name] :
          {std::pair{kHint, "hint"}, std::pair{kNoBackward, "no_backward"},
@@ -135,7 +135,7 @@ AttentionArguments::AttentionArguments(Stack& stack, Groups groups)
   for (size_t i = 0; i < kOptions.size(); ++i) {
     if (!groups.has(kOptions[i].group)) continue;
     std::visit(
-        [&]<class Value>(Value AttentionCall::*member) {
+        [&]<class Value>(Value AttentionCall::* member) {
           if constexpr (std::is_same_v<Value, Tensor>) {
             tensors_[i] = stack.take_optional_tensor();
           } else if constexpr (std::is_same_v<Value, CustomMask>) {

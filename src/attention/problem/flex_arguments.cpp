@@ -1,5 +1,6 @@
 #include "attention/problem/flex_arguments.hpp"
 
+#include <cmath>
 #include <limits>
 
 #include "runtime/argument.hpp"
@@ -62,7 +63,7 @@ void read_bitmaps(const AttentionArgs& args, const Problem& problem, MaskData& m
   mask.blocks = mask_data(blocks, {"q", args.q});
   mask.block_strides = strides_of(blocks, problem);
 
-  constexpr int kWords = kMaskBlock / kWordBits;
+  constexpr int64_t kWords = kMaskBlock / kWordBits;
   bitmaps.require_rank(3, "[bitmaps, 128, 4]");
   mask.bitmap_count = bitmaps.require_size(0, "bitmaps", 0, std::numeric_limits<int>::max());
   bitmaps.require_shape({mask.bitmap_count, kMaskBlock, kWords}, "[bitmaps, 128, 4]");
@@ -111,7 +112,7 @@ Alibi read_alibi(const AttentionArgs& args, const Problem& problem) {
 }
 
 Dropout read_dropout(const AttentionArgs& args, const Problem& problem) {
-  if (!(args.dropout > 0 && args.dropout <= 1)) {
+  if (std::isnan(args.dropout) || args.dropout < 0 || args.dropout > 1) {
     refuse("dropout is ", args.dropout, "; expected a probability from 0 to 1");
   }
   if (problem.fp8_cache) refuse("dropout is ", args.dropout, " with an FP8 cache; expected 0");
