@@ -41,7 +41,7 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Operations: [attention.md, sparse.md, moe.md, grouped-mm.md, distributed.md, support.md]
+  - Operations: [attention.md, masks.md, sparse.md, moe.md, grouped-mm.md, distributed.md, support.md]
   - Integrations: [flash-attention.md, pytorch.md, transformers.md, engines.md, generate.md]
   - Speed: [performance.md, bench.md]
   - Kernels:

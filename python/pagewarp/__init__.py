@@ -1,10 +1,11 @@
 """Exact attention over dense, packed and paged keys, and grouped products, for Hopper and CPUs.
 
 `attention` covers prefill, decode and training, with GQA, latent attention (MLA) and FP8 caches.
-`plan`, `find_prefixes`, `append_kv` and `merge_states` go with it. `moe` is a whole
-mixture-of-experts (MoE) layer, whose quantised weights come from `pack_experts`, and `grouped_mm`
-is such a layer's product alone. `select_keys` picks each query's best keys, and `sparse_attention`
-attends to them. `flash_attn` has FlashAttention-3's functions.
+`plan`, `find_prefixes`, `append_kv` and `merge_states` go with it, and `make_mask` and
+`interval_mask` give it any mask. `moe` is a whole mixture-of-experts (MoE) layer, whose quantised
+weights come from `pack_experts`, and `grouped_mm` is such a layer's product alone. `select_keys`
+picks each query's best keys, and `sparse_attention` attends to them. `flash_attn` has
+FlashAttention-3's functions.
 """
 
 from pagewarp import _library
@@ -19,6 +20,8 @@ __all__ = [
     "find_prefixes",
     "flash_attn",
     "grouped_mm",
+    "interval_mask",
+    "make_mask",
     "merge_states",
     "moe",
     "pack_experts",
@@ -43,6 +46,8 @@ if not _library.why_unusable():
         from pagewarp._core.attention import attention
         from pagewarp._core.find_prefixes import find_prefixes
         from pagewarp._core.grouped_mm import grouped_mm
+        from pagewarp._core.interval_mask import interval_mask
+        from pagewarp._core.make_mask import make_mask
         from pagewarp._core.mask import Mask
         from pagewarp._core.merge import merge_states
         from pagewarp._core.moe import moe

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite(
     "support.expert_gradients",
     "support.flex_cases",
     "support.gradients",
+    "support.mask_format",
     "support.memory",
     "support.packed_products",
     "support.products",
