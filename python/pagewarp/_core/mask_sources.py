@@ -92,7 +92,7 @@ def of_block_mask(block_mask: Any, sizes: Sizes) -> Source:
         )
         is_used = torch.arange(indices.shape[-1], device=device) < counts
         is_used = is_used & (indices >= 0) & (indices < columns)
-        table = is_used.new_zeros(*is_used.shape[:3], columns + 1)
+        table: Tensor = is_used.new_zeros(*is_used.shape[:3], columns + 1)
         return table.scatter_(3, indices.where(is_used, columns).long(), True)[..., column_of_key]
 
     def read(*slices: slice) -> Tensor:
