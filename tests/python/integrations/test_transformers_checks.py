@@ -92,3 +92,20 @@ def test_a_model_that_is_switched_to_pagewarp_packs():
     ids = tokens("cpu", 1, 6)
     places = ids.new_tensor([[0, 1, 2, 3, 0, 1]])
     assert switched(ids, position_ids=places).logits.equal(ours(ids, position_ids=places).logits)
+
+
+def test_a_part_with_attention_code_of_its_own_is_named_and_gets_its_mask():
+    with no_effect("attn_implementation", "BloomModel"):
+        torch.manual_seed(0)
+        ours = llava("bloom", attn_implementation="pagewarp").eval()
+    torch.manual_seed(0)
+    eager = llava("bloom", attn_implementation="eager").eval()
+    ids, mask = tokens("cpu", 1, 4), torch.tensor([[1, 0, 1, 1]])
+    assert ours(ids, attention_mask=mask)[0].equal(eager(ids, attention_mask=mask)[0])
+
+
+def test_a_layer_that_a_model_picks_from_its_own_table_is_named():
+    vision = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = config_of("git", vision_config=vision | {"image_size": 8, "patch_size": 4})
+    with no_effect("attn_implementation", "GitSelfAttention"):
+        AutoModel.from_config(config, attn_implementation="pagewarp")

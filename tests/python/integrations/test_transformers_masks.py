@@ -69,9 +69,29 @@ def test_an_encoder_trains(device, rows, width):
     assert_real_tokens_train(trio, device, rows)
 
 
-def test_an_encoder_with_a_window_trains(device):
+@either_padding
+def test_an_encoder_with_a_window_trains(device, rows):
     trio = build(transformers.AutoModelForMaskedLM, "modernbert", device, MODERNBERT)
-    assert_real_tokens_train(trio, device, SIDES)
+    assert_real_tokens_train(trio, device, rows)
+
+
+@pytest.mark.parametrize(("family", "row"), [("roberta", [0, 1, 2]), ("llama", [0, 1, 3, 4])])
+def test_one_short_row_with_one_pad(device, family, row):
+    kind = transformers.AutoModelForMaskedLM
+    trio = models(family, device) if family == "llama" else build(kind, family, device, BERT)
+    ids, mask = tokens(device, 1, len(row) + 1), mask_of([row], device, len(row) + 1)
+    assert_trains_alike(trio, lambda model: model(ids, mask).logits[mask.bool()])
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_a_window_counts_the_padding_between_tokens(device, family):
+    assert_real_tokens_train(models(family, device), device, GAPS)
+
+
+def test_padding_with_many_gaps_trains(device):
+    ids, mask = tokens(device, 2, 150), (tokens(device, 2, 151)[:, 1:] % 3 > 0).long()
+    trio = models("llama", device)
+    assert_trains_alike(trio, lambda model: model(ids, mask).logits[mask.bool()])
 
 
 @either_padding
@@ -81,7 +101,7 @@ def test_a_decoder_trains_in_either_direction(device, rows, is_causal):
 
 
 @either_padding
-@pytest.mark.parametrize("answer_length", [5, LENGTH])
+@pytest.mark.parametrize("answer_length", [3, LENGTH])
 def test_cross_attention_trains(device, rows, answer_length):
     trio = build(transformers.AutoModelForSeq2SeqLM, "bart", device, BART)
     ids, answer = tokens(device, len(rows), LENGTH), tokens(device, len(rows), answer_length)
@@ -89,9 +109,17 @@ def test_cross_attention_trains(device, rows, answer_length):
     assert_trains_alike(trio, lambda model: model(ids, mask, answer).logits.flatten(0, 1))
 
 
-def test_chunked_attention_trains(device):
+@either_padding
+def test_chunked_attention_trains(device, rows):
     trio = build(transformers.AutoModelForCausalLM, "llama4_text", device, LLAMA4)
-    assert_real_tokens_train(trio, device, SIDES)
+    assert_real_tokens_train(trio, device, rows)
+
+
+def test_chunks_count_from_the_left_padding(device):
+    options = LLAMA4 | {"attention_chunk_size": 4}
+    trio = build(transformers.AutoModelForCausalLM, "llama4_text", device, options)
+    ids, mask = tokens(device, 1, 9), mask_of([range(1, 9)], device, 9)
+    assert_trains_alike(trio, lambda model: model(ids, mask).logits[0, 1:])
 
 
 def assert_generates_alike(trio, device, rows, length, cache):
@@ -131,9 +159,25 @@ def test_generate_skips_padding_between_tokens(device, family, cache):
     assert_generates_alike(models(family, device), device, rows, 7, cache)
 
 
-def test_images_attend_both_ways(device):
+@torch.no_grad()
+def test_generate_follows_prompts_that_are_padded_on_the_right(device):
+    ours, *eager = models("llama", device)
+    ids, mask = tokens(device, 2, 3), mask_of([range(3), [0]], device, 3)
+    texts, logits = generate_greedily(ours, ids, mask, 4, "dynamic")
+    # `generate` continues from the last column's position, and that column is padding in one row.
+    places = torch.tensor([[0, 1, 2, 3, 4, 5], [0, 0, 0, 1, 2, 3]], device=device)
+    inputs = texts[:, :-1], torch.nn.functional.pad(mask, (0, 3), value=1), places
+    assert_as_accurate(
+        {"logits": logits[:, 1:]}, *({"logits": model(*inputs).logits[:, 3:]} for model in eager)
+    )
+
+
+@pytest.mark.parametrize("family", ["vit", "dinov2"])
+def test_images_attend_both_ways(device, family):
     options = BERT | {"image_size": 32, "patch_size": 8, "num_labels": VOCABULARY}
-    trio = build(transformers.AutoModelForImageClassification, "vit", device, options)
+    trio = build(transformers.AutoModelForImageClassification, family, device, options)
+    for model in trio:  # Only masked images use it.
+        model.base_model.embeddings.mask_token = None
     images = torch.randn(3, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(device)
     assert_trains_alike(trio, lambda model: model(images).logits)
 

@@ -14,6 +14,7 @@ from support.small_models import (
     assert_trains_alike,
     models,
     tokens,
+    trio_of,
 )
 
 LENGTHS = [21, 2, 1, 12, 11, 25]  # The first four fill one of two rows.
@@ -65,6 +66,20 @@ def test_a_mask_of_ones_changes_nothing(device, use_cache):
     places = positions(device)
     ones = torch.ones_like(places)[None]
     assert_packs(models("mistral", device), places, attention_mask=ones, use_cache=use_cache)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@torch.no_grad()
+def test_each_document_has_chunks_of_its_own(device, cache):
+    options = COMMON | {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "moe_layers": []}
+    ours, *eager = trio_of(transformers.AutoModelForCausalLM, "llama4_text", device, options)
+    places = positions(device)
+    ids = tokens(device, len(places))
+    held = transformers.StaticCache(ours.config, 80) if cache == "static" else None
+    assert_as_accurate(
+        {"logits": ours(ids[None], None, places[None], held, use_cache=True).logits[0]},
+        *({"logits": alone(model, ids, places)} for model in eager),
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

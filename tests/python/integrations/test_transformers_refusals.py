@@ -25,17 +25,14 @@ def llama(**changes):
     return models("llama", "cpu", **changes)[0]
 
 
-def test_dropout_is_refused_only_in_training():
-    model = llama(attention_dropout=0.1)
-    assert torch.equal(model(IDS).logits, llama()(IDS).logits)
-    with pytest.raises(ValueError, match=r"dropout, which is 0\.1"):
-        model.train()(IDS)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "ready-made attention_mask"),
+        ({"attention_mask": -torch.ones(1, 1, 4, 4)}, "an additive bias that is no mask"),
+        ({"attention_mask": torch.ones(1, 1, 4, 4).long()}, "an additive bias that is no mask"),
+        ({"attention_mask": torch.zeros(1, 1, 4, 4, requires_grad=True)}, "needs a gradient"),
+        ({"attention_mask": torch.zeros(1, 1, 4, 5)}, r"shape \[1, 1, 4, 5\] in LlamaAttention"),
+        ({"block_indices": torch.zeros(1, 1, 4, 1).int()}, "block_indices in LlamaAttention"),
         ({"output_attentions": True}, "output_attentions"),
         ({"position_bias": torch.zeros(1, 8, 4, 4)}, "position_bias"),
         ({"cu_seq_lens_q": OFFSETS}, "without cu_seq_lens_k"),
@@ -66,64 +63,22 @@ def test_a_model_with_a_table_of_attention_classes_is_refused():
         AutoModel.from_config(config, attn_implementation="pagewarp")
 
 
-LATENT = {"q_lora_rank": 16, "index_n_heads": 2, "index_topk": 4, "moe_intermediate_size": 16}
-
-
-@pytest.mark.filterwarnings("ignore:.*has no effect on TrOCR")
-@pytest.mark.parametrize(
-    ("model_type", "changes", "name"),
-    [
-        ("doge", {}, "Doge"),
-        ("trocr", {}, "TrOCR"),
-        ("deepseek_v32", LATENT | {"head_dim": 64}, "DeepseekV32"),
-        (
-            "deepseek_v4",
-            LATENT | {"n_routed_experts": 8, "layer_types": ["compressed_sparse_attention"] * 2},
-            "DeepseekV4",
-        ),
-    ],
-)
-def test_a_model_that_reads_or_extends_its_mask_is_refused(model_type, changes, name):
-    config = config_of(model_type, **changes)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="pagewarp").eval()
-    with pytest.raises(ValueError, match=f"pagewarp does not support .*{name}"):
-        model(tokens("cpu", 1, 6))
+def test_a_decoder_with_attention_code_of_its_own_is_refused():
+    with pytest.warns(UserWarning, match="has no effect on TrOCR"):
+        model = AutoModelForCausalLM.from_config(config_of("trocr"), attn_implementation="pagewarp")
+    with pytest.raises(ValueError, match="pagewarp does not support TrOCR"):
+        model.eval()(tokens("cpu", 1, 6))
 
 
 def causal_mask():
     return masking_utils.create_causal_mask(llama().config, torch.zeros(1, 4, 64), None, None)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda mask: mask.shape,
-        lambda mask: mask.size(),
-        lambda mask: mask.to(torch.bool),
-        lambda mask: mask[:, 0],
-        lambda mask: mask == 0,
-        lambda mask: 1 - mask,
-        lambda mask: ~mask,
-        lambda mask: IDS + mask,
-        lambda mask: IDS.masked_fill(mask, 0),
-        lambda mask: torch.cat([IDS, mask]),
-        lambda mask: torch.nn.functional.pad(mask, (0, 1)),
-    ],
-)
-def test_a_mask_refuses_to_be_a_tensor(use):
-    with pytest.raises(ValueError, match=r"Llama \(llama\), which uses its attention mask as a"):
-        use(causal_mask())
-
-
-def test_a_mask_moves_to_a_layers_device():
-    assert causal_mask().to("meta", non_blocking=True).padding.seqused_k.is_meta
-
-
 @pytest.mark.parametrize("options", [{}, {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}])
 def test_keys_that_the_mask_was_not_made_for_are_refused(options):
     layer = llama().model.layers[0].self_attn
     q, kv = torch.zeros(1, 8, 4, 16), torch.zeros(1, 2, 5, 16)
-    with pytest.raises(ValueError, match="4 queries and 5 keys under a mask made for 4 and 4"):
+    with pytest.raises(ValueError, match=r"shape \[1, 1, 4, 4\] .* to \[1, 8, 4, 5\]"):
         AttentionInterface()["pagewarp"](layer, q, kv, kv, causal_mask(), **options)
 
 
@@ -143,31 +98,6 @@ def test_fp8_experts_in_other_blocks_are_refused():
     experts = replace_with_fp8_linear(model, quantization_config=settings).layers[0].mlp.experts
     with pytest.raises(ValueError, match=r"block-scaled FP8 experts with blocks of \(16, 16\)"):
         experts(torch.zeros(1, 64), torch.tensor([[0, 1]]), torch.ones(1, 2))
-
-
-def skip_odd_keys(batch, head, query, key):
-    return key % 2 == 0
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"and_mask_function": skip_odd_keys}, "skip_odd_keys"),
-        ({"or_mask_function": skip_odd_keys}, "or_masks"),
-        ({"block_sequence_ids": torch.tensor([[-1, 0, 0, -1]])}, "or_masks"),
-    ],
-)
-def test_an_overlay_is_refused(options, message):
-    with pytest.raises(ValueError, match=message):
-        masking_utils.create_causal_mask(
-            llama().config, torch.zeros(1, 4, 64), None, None, **options
-        )
-
-
-def test_padding_between_tokens_is_refused_where_a_window_would_count_it():
-    model = models("mistral", "cpu", sliding_window=3)[0]
-    with pytest.raises(ValueError, match="padding between tokens in a text that is longer"):
-        model(IDS, attention_mask=torch.tensor([[1, 0, 1, 1]]))
 
 
 def test_importing_pagewarp_leaves_transformers_alone():

@@ -13,14 +13,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial, wraps
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
-from pagewarp.integrations.transformers._documents import watch_positions
+from pagewarp.integrations.transformers._forward import watch
 from pagewarp.integrations.transformers._names import NAME, model_name, unsupported
+from pagewarp.integrations.transformers._selections import hand_on_counts
 
 
 @cache
@@ -46,11 +47,14 @@ class _Choice:
     def is_ours(self, module: Any) -> bool:
         return getattr(getattr(module, "config", None), f"_{self.option}", None) == NAME
 
+    def is_looked_up_by(self, layer_type: type) -> bool:
+        return self.registry in _names_in(layer_type)
+
     def runs_in(self, model: Any) -> bool:
         return any(
             self.is_ours(layer if hasattr(layer, "config") else model)
             for layer in model.modules()
-            if self.registry in _names_in(layer.__class__)
+            if self.is_looked_up_by(layer.__class__)
         )
 
     def has_layers(self, model: Any) -> bool:
@@ -59,6 +63,18 @@ class _Choice:
 
 _ATTENTION = _Choice("attn_implementation", "ALL_ATTENTION_FUNCTIONS", "Attention")
 _EXPERTS = _Choice("experts_implementation", "experts_interface", "Expert|Mo[Ee](Block)?$")
+# Attention with code of its own, that a model picks by the implementation's name.
+_TABLED_LAYERS: set[type] = set()
+
+
+def runs_attention(model: Any) -> bool:
+    """Whether some layer of the model calls pagewarp's attention."""
+    return _ATTENTION.runs_in(model)
+
+
+def _tabled_layers(model: Any) -> set[type]:
+    kinds = _TABLED_LAYERS.intersection(map(type, model.modules()))
+    return {kind for kind in kinds if not _ATTENTION.is_looked_up_by(kind)}
 
 
 def _check(choice: _Choice, model: Any, request: object = None) -> None:
@@ -69,7 +85,9 @@ def _check(choice: _Choice, model: Any, request: object = None) -> None:
         return
     if choice is _ATTENTION:
         for part in asked:
-            watch_positions(type(part))
+            watch(type(part))
+        for layer_type in {type(layer) for layer in model.modules()}:
+            hand_on_counts(layer_type)
     # A part may well have no such layers, as a vision tower has no experts.
     idle = [part for part in asked if choice.has_layers(part) and not choice.runs_in(part)]
     for part in idle if choice.runs_in(model) else [model]:
@@ -81,6 +99,11 @@ def _check(choice: _Choice, model: Any, request: object = None) -> None:
             # Nothing runs in pagewarp's place, and loaders pass the option whatever the model.
             logging.getLogger("transformers").warning(message)
         else:
+            warnings.warn(message, stacklevel=1)
+    if choice is _ATTENTION and choice.runs_in(model):
+        unnamed = set().union(*map(_tabled_layers, asked)).difference(*map(_tabled_layers, idle))
+        for name in sorted(kind.__name__ for kind in unnamed):
+            message = f'{choice.option}="{NAME}" has no effect on {name}: it has code of its own'
             warnings.warn(message, stacklevel=1)
 
 
@@ -95,11 +118,9 @@ def _check_built(model: Any) -> None:
         builder = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
         if isinstance(builder, PreTrainedModel) and builder is not model:
             return
+    if _ATTENTION.is_ours(model) and _tabled_layers(model) and not runs_attention(model):
+        raise unsupported(f"{model_name(model.config)}, which has attention code of its own")
     _check_loaded(model)
-
-
-def _refuse_own_attention(config: Any, *_: object, **__: object) -> NoReturn:
-    raise unsupported(f"{model_name(config)}, which has attention code of its own")
 
 
 def _enter_class_tables(model: Any, request: object = None) -> None:
@@ -109,7 +130,8 @@ def _enter_class_tables(model: Any, request: object = None) -> None:
     for base in type(model).__mro__:
         for table in getattr(sys.modules.get(base.__module__), "__dict__", {}).values():
             if type(table) is dict and isinstance(table.get("eager"), type):
-                table.setdefault(NAME, _refuse_own_attention)
+                table.setdefault(NAME, table["eager"])
+                _TABLED_LAYERS.add(table[NAME])
 
 
 def _follow(owner: type, name: str, check: Callable[..., None]) -> None:

@@ -1,51 +1,10 @@
-"""Finds the documents of a packed row from its position ids.
-
-transformers hands those to neither the mask function nor, in every model, the attention function.
-So they are taken where they enter the model.
-"""
-
-import inspect
-import threading
-from functools import wraps
-from typing import Any
+"""Finds the documents of a packed row from its position ids or its offsets."""
 
 import torch
 from torch import Tensor
 
-from pagewarp.integrations.transformers._names import NAME, unsupported
-
-
-class _Forward(threading.local):
-    """The innermost model whose `forward` is running. torch.compile cannot trace a ContextVar."""
-
-    running = False
-    positions: Tensor | None = None
-
-
-forward = _Forward()
-
-
-def watch_positions(model_type: Any) -> None:
-    """Makes the class keep `forward` up to date. A hook would miss direct calls of the method."""
-    run = model_type.forward
-    if hasattr(run, "_pagewarp_watches"):
-        return
-    names = inspect.getfullargspec(inspect.unwrap(run)).args[1:]
-
-    @wraps(run)
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.config._attn_implementation != NAME:
-            return run(self, *args, **kwargs)
-        outer = forward.running, forward.positions
-        forward.running = True
-        forward.positions = (dict(zip(names, args, strict=False)) | kwargs).get("position_ids")
-        try:
-            return run(self, *args, **kwargs)
-        finally:
-            forward.running, forward.positions = outer
-
-    watched.__dict__["_pagewarp_watches"] = True
-    model_type.forward = watched
+from pagewarp.integrations.transformers._forward import forward
+from pagewarp.integrations.transformers._names import unsupported
 
 
 def restarts(positions: object, rows: int, tokens: int) -> Tensor | None:
@@ -76,6 +35,15 @@ def offsets(ends: Tensor) -> Tensor | None:
         return None
     numbers = torch.arange(1, count + 2, device=starts.device)
     return torch.searchsorted(starts.cumsum(0), numbers, out_int32=True)
+
+
+def in_one_document(query_offsets: Tensor, key_offsets: Tensor, rows: int, tokens: int) -> Tensor:
+    """[rows, 1, tokens, tokens], from the offsets of all rows laid end to end."""
+    places = torch.arange(rows * tokens, device=query_offsets.device).view(rows, 1, tokens)
+    of_query, of_key = (
+        torch.searchsorted(each.long(), places, right=True) for each in (query_offsets, key_offsets)
+    )
+    return of_query[..., None] == of_key[:, :, None]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,114 +1,42 @@
-"""Turns the mask that a model describes into pagewarp's arguments, or refuses it."""
+"""The mask function that transformers' models call."""
 
-import copy
-import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from transformers import MODEL_MAPPING, AttentionMaskInterface
+from torch.nn.functional import pad
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AttentionMaskInterface
 
-from pagewarp.integrations.transformers import _documents, _padding
-from pagewarp.integrations.transformers._names import NAME, model_name, unsupported
-from pagewarp.integrations.transformers._padding import Padding
-from pagewarp.integrations.transformers._patterns import Pattern, pattern_of
+from pagewarp.integrations.transformers._checks import runs_attention
+from pagewarp.integrations.transformers._description import Description
+from pagewarp.integrations.transformers._forward import forward
+from pagewarp.integrations.transformers._lazy_mask import LazyMask
+from pagewarp.integrations.transformers._names import NAME, unsupported
+from pagewarp.integrations.transformers._patterns import may_pack
 
-
-class Mask:
-    """A mask as pagewarp's arguments. It is made once a forward pass, for many layers.
-
-    It has no elements, so it refuses a model that would read or change them.
-    """
-
-    # `generate` makes a static cache's masks itself, and then treats them as 4D tensors.
-    ndim = 4
-
-    def __init__(
-        self,
-        model: str,
-        sizes: tuple[int, int],
-        pattern: Pattern,
-        padding: Padding,
-        real: Tensor | None,
-    ):
-        self.model = model
-        self.sizes = sizes  # Of the queries and the keys.
-        self.pattern = pattern
-        self.padding = padding
-        self.real = real
-        self.offsets: Tensor | None = None
-        self.may_be_packed = False
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def find_documents(self, positions: object) -> None:
-        """Synchronises with the host if there are positions, so it is done once for all layers."""
-        self.may_be_packed = False
-        tokens, used = self.sizes[0], self.padding.seqused_k
-        assert used is not None  # The mask is causal.
-        ends = _documents.restarts(positions, len(used), tokens)
-        if ends is None:
-            return
-        # Tokens that follow others in a static cache continue their text.
-        ends = ends.to(used.device) & (used == tokens)[:, None]
-        if self.real is None or self.real[:, :tokens].all():
-            self.offsets = _documents.offsets(ends)
-        elif (ends & self.real[:, : tokens - 1] & self.real[:, 1:tokens]).any():
-            warnings.warn(
-                "position_ids restart within a row, but with padding in attention_mask pagewarp "
-                "takes a row for one document, as transformers does. Drop the mask to pack.",
-                stacklevel=1,
-            )
-
-    def contiguous(self) -> "Mask":
-        return self
-
-    def to(self, device: Any = None, *others: Any, non_blocking: bool = False, **more: Any) -> Any:
-        """A model that is spread over devices moves each layer's arguments."""
-        if others or more or not isinstance(device, torch.device | str | int):
-            self._refuse()
-        moved = copy.copy(self)
-        moved.padding = copy.copy(self.padding)
-        for owner in moved, moved.padding:
-            for name, value in vars(owner).items():
-                if isinstance(value, Tensor):
-                    setattr(owner, name, value.to(device, non_blocking=non_blocking))
-        return moved
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise unsupported(f"{self.model}, which uses its attention mask as a tensor")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(Tensor, name):
-            self._refuse()
-        raise AttributeError(name)
-
-    @classmethod
-    def __torch_function__(cls, _: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
-        next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))._refuse()
-
-    # Python looks for operators on the class, past `__getattr__`.
-    __getitem__ = __setitem__ = __neg__ = __invert__ = __truediv__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | Tensor):
-            self._refuse()
-        return self is other
-
-    __hash__ = object.__hash__
+# These add to their mask only if `isinstance` finds it a tensor.
+_NEED_TENSORS = ("deepseek_v4",)
 
 
 @cache
-def _check_model(config_type: Any) -> None:
-    """One that does not call pagewarp might drop a `Mask`, and run with none."""
+def _with_own_attention(config_type: Any) -> str | None:
+    """The name of the configuration's model, if that never calls an attention function."""
     model: Any = MODEL_MAPPING.get(config_type, None)
+    if model is None:  # TrOCR is only a decoder with its head.
+        model = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_type, None)
     if hasattr(model, "_can_set_attn_implementation") and not model._can_set_attn_implementation():
-        raise unsupported(f"{model.__name__}, which has attention code of its own")
+        return str(model.__name__)
+    return None
+
+
+def _real_keys(attention_mask: Tensor, batch: int, first_key: int, keys: int) -> Tensor:
+    """A static cache has slots past the end of the mask."""
+    if attention_mask.ndim != 2:
+        raise unsupported(f"an attention_mask of {attention_mask.ndim} dimensions; expected 2 or 4")
+    real = attention_mask[:batch, first_key : first_key + keys].bool()
+    return pad(real, (0, keys - real.shape[1]))
 
 
 def _mask(
@@ -116,43 +44,40 @@ def _mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor,
-    kv_offset: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
     mask_function: Callable[..., Any],
-    attention_mask: Tensor | Mask | None,
+    attention_mask: Tensor | LazyMask | None = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device,
     config: Any = None,
     **_: object,
-) -> Mask:
-    _check_model(config.__class__)
-    if isinstance(attention_mask, Mask):
+) -> LazyMask | Tensor:
+    # As one part of a model that runs on pagewarp, it has been named in a warning.
+    own = _with_own_attention(config.__class__)
+    if own and not (forward.running and runs_attention(forward.outermost)):
+        raise unsupported(f"{own}, which has attention code of its own")
+    if isinstance(attention_mask, LazyMask):
         return attention_mask
-    model, real = model_name(config), None
-    pattern = pattern_of(mask_function, model, q_offset)
+    real = None
     if attention_mask is not None:
-        if attention_mask.ndim != 2:
-            raise unsupported(f"an attention_mask of {attention_mask.ndim} dimensions; expected 2")
-        real = _padding.real_keys(attention_mask, kv_offset, kv_length)
+        real = _real_keys(attention_mask, batch_size, kv_offset, kv_length)
+    description = Description(
+        batch=batch_size,
+        queries=q_length,
+        keys=kv_length,
+        # A static cache advances its own in place.
+        first_query=q_offset.clone().view(()) if isinstance(q_offset, Tensor) else q_offset,
+        first_key=kv_offset,
+        function=mask_function,
+        real=real,
+        dtype=dtype if dtype.is_floating_point else torch.float32,
+        device=torch.device(device),
+    )
     may_start_text = kv_offset == 0 and (isinstance(q_offset, Tensor) or q_offset == 0)
-
-    if pattern.causal:
-        # A static cache has slots past the last query.
-        used = torch.full((batch_size,), q_length - kv_offset, dtype=torch.int32, device=device)
-        used += q_offset
-        layout = _padding.under_causal_mask(pattern, real, used, q_length, kv_offset)
-    elif pattern.is_local and (q_length != kv_length or not may_start_text or q_offset != 0):
-        raise unsupported(f"a bidirectional window over a cache or another text, as in {model}")
-    else:
-        layout = _padding.under_bidirectional_mask(pattern, real)
-
-    mask = Mask(model, (q_length, kv_length), *layout, real)
-    if pattern.documents is not None:
-        mask.offsets = _documents.offsets(pattern.documents.diff() != 0)
-    elif pattern.causal and q_length > 1 and may_start_text:
-        mask.may_be_packed = True
-        if _documents.forward.running:
-            mask.find_documents(_documents.forward.positions)
-    return mask
+    may_be_packed = may_start_text and 1 < q_length <= kv_length and may_pack(mask_function)
+    mask = LazyMask(description, may_be_packed)
+    return mask.tensor() if own or getattr(config, "model_type", None) in _NEED_TENSORS else mask
 
 
 def register() -> None:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from pagewarp.integrations.transformers._names import unsupported
-
 
 @dataclass
 class Pattern:
@@ -40,8 +38,8 @@ class Pattern:
         return {"causal": self.causal, "window": (side, side), "chunk": self.chunk}
 
 
-def pattern_of(function: Callable[..., Any], model: str, first_query: int | Tensor) -> Pattern:
-    """Refuses a mask that pagewarp has no arguments for."""
+def pattern_of(function: Callable[..., Any], first_query: int | Tensor) -> Pattern | None:
+    """None for a mask that takes more than these few arguments to say."""
     pattern, before, after = Pattern(), [], []
     for name, captured in _terms(function, first_query):
         if name == "causal_mask_function":
@@ -56,14 +54,22 @@ def pattern_of(function: Callable[..., Any], model: str, first_query: int | Tens
         elif name == "packed_sequence_mask_function" and pattern.documents is None:
             pattern.documents = captured["packed_sequence_mask"]
         elif name != "bidirectional_mask_function":
-            raise unsupported(
-                f"the mask {name} of {model}; expected a causal or a bidirectional one, "
-                "with or without a window or chunks"
-            )
+            return None
     if not pattern.causal and (pattern.chunk or before != after):
-        raise unsupported(f"chunks or a one-sided window without a causal mask, as in {model}")
+        return None
     pattern.reach = min(before, default=None)
     return pattern
+
+
+def may_pack(function: Callable[..., Any]) -> bool:
+    """Whether it is causal but for its overlays, and transformers has found no documents in it."""
+    names = _names(function)
+    return "causal_mask_function" in names and "packed_sequence_mask_function" not in names
+
+
+def _names(function: Callable[..., Any]) -> set[str]:
+    name, captured = _opened(function)
+    return {name}.union(*map(_names, captured.get("mask_functions", ())))
 
 
 def _terms(
