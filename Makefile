@@ -1,11 +1,12 @@
-# make demo          run a serving step, check it and time it
-# make test          run the C++ and Python tests; those that need a GPU skip without one
-# make test-engines  test the vLLM and SGLang back ends in those engines (installs 13 GB)
-# make test-wheel    build a wheel without the kernels, install it and run it
-# make test-models   hold every architecture of transformers against eager attention
-# make lint          check format, C++ and types (needs the CUDA toolkit's headers)
-# make memcheck      run a few GPU tests under compute-sanitizer
-# make docs          build the manual and the API reference in build/docs (needs Doxygen)
+# make demo                run a serving step, check it and time it
+# make test                run the C++ and Python tests; those that need a GPU skip without one
+# make test-engines        test the vLLM and SGLang back ends in those engines (installs 13 GB)
+# make test-wheel          build a wheel without the kernels, install it and run it
+# make test-architectures  hold every architecture of transformers against eager attention
+# make test-checkpoints    the same for pretrained BERT, ViT, Whisper and GPT-2 (downloads 1.5 GB)
+# make lint                check format, C++ and types (needs the CUDA toolkit's headers)
+# make memcheck            run a few GPU tests under compute-sanitizer
+# make docs                build the manual and the API reference in build/docs (needs Doxygen)
 #
 # Each sets up what it needs. It uses python3 if that has the packages, and otherwise installs them
 # in .venv. PYTHON names another interpreter, PAGEWARP_CUDA=OFF leaves out the kernels, and
@@ -16,10 +17,11 @@ BUILD := build/dev
 SITE := build/site
 VENV := .venv
 ENGINES := vllm sglang
+MODELS := test-architectures test-checkpoints
 
 # The dependency groups of pyproject.toml that the goals need, and the modules that show them there.
-checks := $(filter test test-models lint memcheck,$(MAKECMDGOALS))
-groups := torch $(if $(filter test test-models memcheck,$(checks)),test)
+checks := $(filter test $(MODELS) lint memcheck,$(MAKECMDGOALS))
+groups := torch $(if $(filter test $(MODELS) memcheck,$(checks)),test)
 modules := torch einops \
   $(if $(filter test,$(groups)),pytest xdist hypothesis transformers matplotlib rich)
 probe := import importlib.metadata as m, importlib.util as u, sys; \
@@ -43,7 +45,7 @@ endif
 
 RUN := PYTHONPATH=$(abspath $(SITE)) $(PYTHON)
 
-.PHONY: demo test test-engines $(ENGINES:%=test-%) test-models test-wheel lint memcheck docs package configure
+.PHONY: demo test test-engines $(ENGINES:%=test-%) $(MODELS) test-wheel lint memcheck docs package configure
 .NOTPARALLEL:
 
 demo: package
@@ -68,9 +70,11 @@ $(ENGINES:%=test-%): test-%: package build/engines/%/ready
 	$(call test_engine,$*)
 
 # Some default configurations would download a backbone.
-test-models: package
+test-architectures: package
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
 	  $(RUN) -m pytest tests/architectures/test_architectures.py -n auto -rx $(PYTEST_FLAGS)
+
+test-checkpoints: package
 	$(RUN) -m pytest tests/architectures/test_checkpoints.py $(PYTEST_FLAGS)
 
 test-wheel: package $(VENV)/has-torch $(VENV)/has-wheel

@@ -1,94 +1,176 @@
-"""Every architecture of transformers gives eager attention's results, or is refused by name.
+"""Every architecture that uses transformers' attention interface gives eager attention's results.
 
-One that cannot be made small, or that has attention code of its own, is skipped. The summary lists
-the refusals as expected failures.
+One that adds a bias to its logits must be refused by name, and the summary lists it as an expected
+failure. One that cannot be made small, or whose inputs are not among those tried, is skipped.
 """
 
 import copy
+import inspect
 import re
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+import transformers
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import pagewarp
 import pagewarp.integrations.transformers
-from shrunk import ROWS, TOKENS, candidate_inputs, small_models
+from inputs import ROWS, TOKENS, Inputs, candidates, padding_masks
+from shrunk import built, small_models
+from support.blind_rows import same_blind_rows
+from support.same_choices import SameChoices
+from support.small_models import PRECISION
 
-MASKS = {
-    "full": None,
-    "padded": [range(TOKENS), range(3, TOKENS), range(TOKENS - 4)],
-    "gaps": [range(TOKENS), [0, 1, 4, 5, 6, 8, 9, 10], [1, 2, 4, 5, 9]],
-}
+Results = dict[str, Tensor]
+Run = Callable[[PreTrainedModel], Results]
+BIAS = re.compile("^pagewarp does not support (position_bias|an additive bias that is no mask)")
+# Eager attention's own gradients in float32 are further than 0.001 from those in float64.
+ILL_CONDITIONED = ("pp_doclayout_v4",)
 
 
-def mask_of(rows):
-    return rows and torch.tensor([[int(i in row) for i in range(TOKENS)] for row in rows])
+def may_use_the_interface(model_type: str) -> bool:
+    """A model that is made of others may have no attention code itself."""
+    folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(model_type)
+    sources = (path.read_text("utf-8") for path in folder.glob("modeling_*.py"))
+    return any(re.search(r"ALL_ATTENTION_FUNCTIONS|AutoModel\w*\.from_config", s) for s in sources)
 
 
-def results(model, inputs):
+def on(model: PreTrainedModel, inputs: Inputs) -> Inputs:
+    def moved(x: Tensor) -> Tensor:
+        return x.to(model.device, model.dtype if x.is_floating_point() else None, copy=True)
+
+    return tree_map_only(Tensor, moved, inputs)
+
+
+def trained(inputs: Inputs, real: Tensor | None, model: PreTrainedModel) -> Results:
     """The model's outputs at real tokens, and the gradients of a random sum of them."""
     torch.manual_seed(0)  # Some models draw which patches they keep.
     model.zero_grad()
-    mask, outputs = inputs.get("attention_mask"), []
-    output = model(**copy.deepcopy(inputs))
+    output, outputs = model(**on(model, inputs)), []
     if isinstance(output, dict):  # Some models return attention's weights unasked.
         output = [x for name, x in output.items() if not name.endswith("attentions")]
     for x in tree_leaves(output):
-        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.requires_grad:
-            is_text = mask is not None and x.shape[:2] == (ROWS, TOKENS)
-            outputs.append((x[mask.bool()] if is_text else x).flatten())
+        if isinstance(x, Tensor) and x.is_floating_point() and x.requires_grad:
+            x = x.cpu()
+            if real is not None and x.shape[:2] in (real.shape, (ROWS, real.shape[1] + 1)):
+                # VideoPrism ends a text with a token of its own.
+                x = x[pad(real, (0, x.shape[1] - real.shape[1]), value=1).bool()]
+            outputs.append(x.flatten().float())
     values = torch.cat(outputs)
-    values = values[values.isfinite()]
+    values = values.where(values.abs() < 1e30, 0)  # Some logits are masked.
     values.backward(torch.randn(len(values), generator=torch.Generator().manual_seed(0)))
-    gradients = [each.grad.flatten() for each in model.parameters() if each.grad is not None]
-    return values.detach(), torch.cat(gradients)
+    weights = (each for each in model.parameters() if each.is_floating_point())
+    gradients = [(0 * x.detach() if x.grad is None else x.grad).flatten().cpu() for x in weights]
+    return {"outputs": values.detach(), "gradients": torch.cat(gradients).float()}
 
 
-def first_that_runs(model, mask):
-    for inputs in candidate_inputs(model, mask):
-        try:
-            expected = results(model, inputs)
-        except Exception:
-            continue
-        if all(x.isfinite().all() for x in expected):
-            return inputs, expected
-    return None, None
+@torch.no_grad()
+def decoded(ids: Tensor, real: Tensor, model: PreTrainedModel) -> Results:
+    """A prompt, then two more tokens from its cache, then one."""
+    taken = inspect.signature(model.forward).parameters
+    name, cache, outputs = "cache" if "cache" in taken else "past_key_values", None, []
+    for first, last in (0, TOKENS - 3), (TOKENS - 3, TOKENS - 1), (TOKENS - 1, TOKENS):
+        inputs = on(model, {"input_ids": ids[:, first:last], "attention_mask": real[:, :last]})
+        output = model(**inputs, **{name: cache}, use_cache=True)
+        cache = output[name]
+        outputs.append(output.last_hidden_state)
+    return {"outputs": torch.cat(outputs, 1).float().cpu()[real.bool()]}
 
 
-@pytest.mark.parametrize("model_type", MODEL_MAPPING_NAMES)
-def test_an_architecture(model_type):
-    warnings.simplefilter("ignore")
-    for eager in small_models(model_type):
-        if not eager._can_set_attn_implementation():
+def cases(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Run]]:
+    yield "full", partial(trained, inputs, None)
+    if "attention_mask" not in inspect.signature(model.forward).parameters:
+        return
+    for name, real in padding_masks(inputs):
+        masks = {"attention_mask": real}
+        if model.config.model_type == "diffusion_gemma":  # Its decoder reads the text's cache.
+            canvas = inputs["decoder_input_ids"].shape[1]
+            masks["decoder_attention_mask"] = pad(real, (0, canvas), value=1)
+        yield name, partial(trained, inputs | masks, real)
+        if set(inputs) == {"input_ids"}:
+            yield f"{name}, from a cache", partial(decoded, inputs["input_ids"], real)
+    if set(inputs) == {"input_ids"}:
+        draw = torch.rand(ROWS, 1, TOKENS, TOKENS, generator=torch.Generator().manual_seed(0))
+        additive = torch.where(draw + torch.eye(TOKENS) > 0.5, 0, -torch.inf)
+        yield "4D", partial(trained, inputs | {"attention_mask": additive}, None)
+
+
+def if_it_runs(run: Callable[[], Results], failures: list[Exception]) -> Results | None:
+    try:
+        results = run()
+    except Exception as error:
+        failures.append(error)
+        return None
+    if all(x.isfinite().all() and x.any() for x in results.values()):
+        return results
+    failures.append(ArithmeticError("eager attention's results are 0 or not finite"))
+    return None
+
+
+def small_model_and_inputs(model_type: str) -> tuple[PreTrainedModel, Inputs]:
+    """Found on the CPU, where an index out of range does no lasting harm."""
+    failures: list[Exception] = []
+    for model in small_models(model_type, failures):
+        if not model._can_set_attn_implementation():
             pytest.skip("it has attention code of its own")
-        if first_that_runs(eager, None)[0]:
-            break
-    else:
-        pytest.skip("it cannot be made small, or takes none of the inputs")
-    ours = copy.deepcopy(eager)
-    ours.set_attn_implementation("pagewarp")
+        for inputs in candidates(model):
+            if if_it_runs(partial(trained, inputs, None, model), failures):
+                return model, inputs
+    pytest.skip(f"{model_type} cannot be made small, or fed: {failures[:1]!r:.200}")
 
-    refusals, compared = {}, 0
-    for name, rows in MASKS.items():
-        inputs, expected = first_that_runs(eager, mask_of(rows))
-        if inputs is None or (rows and "attention_mask" not in inputs):
+
+@pytest.mark.parametrize("model_type", list(filter(may_use_the_interface, MODEL_MAPPING_NAMES)))
+def test_an_architecture(device: str, model_type: str) -> None:
+    """Within 0.001 in float32. In 16 bits, within twice eager attention's own error more."""
+    warnings.simplefilter("ignore")
+    dtype = PRECISION[device]
+    exact, inputs = small_model_and_inputs(model_type)
+    runs = dict(cases(exact, inputs))
+    try:
+        ours, plain = built(exact.config, "pagewarp"), None
+    except ValueError as error:
+        if not str(error).endswith("which has attention code of its own"):
+            raise
+        pytest.skip("it has attention code of its own")
+    ours.load_state_dict(exact.state_dict())
+    if device != "cpu":
+        runs = {name: run for name, run in runs.items() if if_it_runs(partial(run, exact), [])}
+    if dtype != torch.float32 or model_type in ILL_CONDITIONED:
+        plain = copy.deepcopy(exact).to(device, dtype)
+        exact.to(device, dtype).to(torch.float64 if dtype == torch.float32 else torch.float32)
+    blind_rows = same_blind_rows(model_type)
+    ours.to(device, dtype)
+
+    compared = False
+    for name, run in runs.items():
+        choices = SameChoices() if plain else nullcontext()
+        with choices, blind_rows:
+            expected = if_it_runs(partial(run, exact), [])
+        with choices, blind_rows:
+            rough = plain and if_it_runs(partial(run, plain), [])
+        if not expected or (plain and not rough):
             continue
-        with patch.object(pagewarp, "attention", wraps=pagewarp.attention) as attention:
+        with choices, patch.object(pagewarp, "attention", wraps=pagewarp.attention) as attention:
             try:
-                got = results(ours, inputs)
-            except (ValueError, NotImplementedError) as error:
-                if not re.search("^pagewarp does not support|has no backward pass", str(error)):
-                    raise
-                refusals.setdefault(str(error), []).append(name)
-                continue
-        compared += attention.called
-        for kind, a, b in zip(("outputs", "gradients"), got, expected, strict=True):
-            assert (a - b).norm() <= 1e-3 * b.norm(), f"{kind}, {name}"
-    if refusals:
-        pytest.xfail("; ".join(f"{', '.join(names)}: {why}" for why, names in refusals.items()))
+                got = run(ours)
+            except ValueError as error:
+                if BIAS.match(str(error)):
+                    pytest.xfail(f"{name}: {error}")
+                raise
+        compared |= attention.called
+        for kind, right in (expected if attention.called else {}).items():
+            bound = 1e-3 * right.norm() + (2 * (rough[kind] - right).norm() if rough else 0)
+            assert float((got[kind] - right).norm() / bound) <= 1, f"{kind}, {name}"
     if not compared:
-        pytest.skip("it has no attention that these inputs reach")
+        pytest.skip("it has no attention that these inputs reach in this type")
