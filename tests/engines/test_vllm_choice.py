@@ -142,7 +142,6 @@ def test_on_cuda_an_fp8_latent_cache_is_taken(build):
 @pytest.mark.parametrize(
     ("name", "options", "variable", "why"),
     [
-        ("bloom", {}, None, "pagewarp does not take alibi_slopes"),
         ("llama", {"kv_cache_dtype": "fp8_e5m2"}, None, "kv_cache_dtype not supported"),
         ("llama", {}, "PAGEWARP_ATTENTION", "PAGEWARP_ATTENTION is 0"),
         ("deepseek", {}, "PAGEWARP_ATTENTION", "PAGEWARP_ATTENTION is 0"),
@@ -151,8 +150,6 @@ def test_on_cuda_an_fp8_latent_cache_is_taken(build):
 def test_a_model_that_pagewarp_cannot_run_is_as_without_it(
     build, log, monkeypatch, name, options, variable, why
 ):
-    bloom = transformers.BloomConfig(vocab_size=tiny_models.VOCABULARY, n_head=2, n_layer=2)
-    monkeypatch.setitem(tiny_models.CONFIGS, "bloom", lambda: bloom)
     if variable:
         monkeypatch.setenv(variable, "0")
     assert attention(build(name, **options)) == attention(

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention import (
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from pagewarp.integrations.vllm.backend import PagewarpBackend
 from pagewarp.integrations.vllm.layer import Step
 from test_vllm_layer import config  # noqa: F401
 
@@ -35,7 +36,7 @@ def builder_for(config, layer, spec=DIVIDED):  # noqa: F811
     return layer.get_attn_backend().get_builder_cls()(spec, ["layer"], config, "cpu")
 
 
-def build(builder, queries, lengths):
+def build(builder, queries, lengths, ranges=None):
     offsets, lengths = torch.tensor([0, *queries]).cumsum(0).int(), torch.tensor(lengths).int()
     common = CommonAttentionMetadata(
         query_start_loc=offsets,
@@ -48,6 +49,7 @@ def build(builder, queries, lengths):
         max_seq_len=int(lengths.max()),
         block_table_tensor=None,
         slot_mapping=None,
+        mm_req_doc_ranges=ranges,
     )
     return builder.build(0, common)
 
@@ -79,6 +81,7 @@ def test_a_whole_cache_or_none_is_left_alone(divided, kind, spec):
     [
         (Attention, {"per_layer_sliding_window": 20}, "a sliding window"),
         (Attention, {"num_kv_heads": 2}, "KV heads that differ"),
+        (Attention, {"alibi_slopes": [0.5, 0.25], "attn_backend": PagewarpBackend}, "ALiBi"),
         (CrossAttention, {}, "CrossAttention; cross-attention"),
         (ChunkedLocalAttention, {"attention_chunk_size": 32}, "ChunkedLocalAttention"),
     ],
@@ -87,6 +90,12 @@ def test_a_layer_is_refused_by_name(divided, kind, options, reason):
     layer = kind(2, 64, 0.2, **{"num_kv_heads": 1, "prefix": "layer"} | options)
     with pytest.raises(ValueError, match=REFUSAL + reason):
         builder_for(divided, layer)
+
+
+def test_ranges_that_a_model_did_not_announce_are_refused(divided):
+    builder = builder_for(divided, Attention(2, 64, 0.2, 1, prefix="layer"))
+    with pytest.raises(ValueError, match=REFUSAL + "image ranges"):
+        build(builder, [9], [9], {0: [(2, 5)]})
 
 
 def test_a_drafts_own_obstacles_are_refused_with_a_remedy(divided):

@@ -65,6 +65,14 @@ def test_chunked_local_and_full_layers(serve):
     serve("llama4", language_model_only=True)
 
 
+def test_alibi(serve):
+    def prepare(model, _):
+        for block in model.transformer.h:  # vLLM does not approximate it, as transformers does.
+            block.mlp.gelu_impl = torch.nn.GELU()
+
+    serve("bloom", prepare=prepare)
+
+
 def test_latent_attention_with_short_and_long_chunks(serve):
     from pagewarp.integrations.vllm.latent import PagewarpMLAPrefill as Prefill
 

@@ -25,8 +25,11 @@ from pagewarp.integrations.vllm.backend import PagewarpBackend
 from pagewarp.integrations.vllm.layer import append_latent, attend_latent
 from pagewarp.integrations.vllm.log import report
 from support.memory import same_bits
+from support.reference import Flex
 from support.traffic import STEPS, Traffic, padded
 from support.vllm_steps import LAYOUTS, new_cache, new_step
+
+SLOPES = 0.7 ** torch.arange(1, 9)
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ def config(tmp_path, monkeypatch):
         yield config
 
 
-def run(config, layer, traffic, batch, causal=True):
+def describe(traffic, batch, **changes):
     """A step padded as for a full CUDA graph."""
     step = new_step(traffic, batch, 6, 192)
     common = CommonAttentionMetadata(
@@ -55,12 +58,17 @@ def run(config, layer, traffic, batch, causal=True):
         max_seq_len=step.max_seq_len,
         block_table_tensor=step.block_table,
         slot_mapping=step.slot_mapping,
-        causal=causal,
+        seq_lens_cpu_upper_bound=step.seq_lens,
     )
+    return replace(common, **changes)
+
+
+def run(config, layer, traffic, batch, causal=True, **changes):
+    common = describe(traffic, batch, causal=causal, **changes)
     builder = layer.get_attn_backend().get_builder_cls()(None, ["layer"], config, "cpu")
     metadata = builder.build_for_cudagraph_capture(common)
     with set_forward_context(
-        {"layer": metadata}, config, slot_mapping={"layer": step.slot_mapping}
+        {"layer": metadata}, config, slot_mapping={"layer": common.slot_mapping}
     ):
         out = layer(*(padded(x.flatten(1), 192, torch.nan) for x in (batch.q, batch.k, batch.v)))
     assert not out[len(batch.q) :].any()
@@ -95,6 +103,19 @@ def test_a_window_a_softcap_sinks_and_narrower_values(config, fp8, causal):
     for batch in map(traffic.advance, STEPS):
         out = run(config, layer, traffic, batch, causal)
         traffic.check(batch, out, descales if fp8 else None, **options)
+
+
+@pytest.mark.parametrize(("window", "fp8"), [(None, True), (20, False)])
+def test_alibi(config, window, fp8):
+    config.cache_config.cache_dtype = "fp8" if fp8 else "auto"
+    traffic, options = Traffic("cpu", 16), {"cache_config": config.cache_config, "prefix": "layer"}
+    layer = Attention(8, 64, 0.2, 2, SLOPES.tolist(), per_layer_sliding_window=window, **options)
+    layer.kv_cache = new_cache(traffic, fp8=fp8)
+    descales = layer._k_scale.fill_(0.03), layer._v_scale.fill_(0.7)
+    expected = {"causal": True, "window": ((window or 0) - 1, 0), "flex": Flex(slopes=SLOPES)}
+    for batch in map(traffic.advance, STEPS):
+        out = run(config, layer, traffic, batch)
+        traffic.check(batch, out, descales if fp8 else None, scale=0.2, **expected)
 
 
 def test_a_layer_that_shares_a_cache_does_not_write_it(config):
@@ -137,11 +158,12 @@ def test_a_latent_cache_in_fp8():
         traffic.check(batch, out, (descale, descale), causal=True, scale=0.05)
 
 
-def test_an_encoder(config):
+@pytest.mark.parametrize("slopes", [None, SLOPES], ids=["plain", "alibi"])
+def test_an_encoder(config, slopes):
     traffic = Traffic("cpu", 16)
-    layer = EncoderOnlyAttention(8, 64, 0.2, num_kv_heads=2, prefix="layer")
+    layer = EncoderOnlyAttention(8, 64, 0.2, num_kv_heads=2, alibi_slopes=slopes, prefix="layer")
     batch = traffic.advance(STEPS[0])
-    traffic.check(batch, run(config, layer, traffic, batch), scale=0.2)
+    traffic.check(batch, run(config, layer, traffic, batch), scale=0.2, flex=Flex(slopes=slopes))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +176,7 @@ def test_an_encoder(config):
         ({"kv_cache_dtype": "fp8", "head_size": 512}, "an FP8 cache needs"),
         ({"use_mla": True}, "head_size"),
         ({"use_sparse": True}, "sparse"),
-        ({"use_mm_prefix": True}, "multimodal"),
+        ({"use_mm_prefix": True, "use_mla": True, "head_size": 576}, "multimodal"),
     ],
 )
 def test_selection_leaves_a_layer_to_vllm_and_says_why(config, log, options, reason):
@@ -176,6 +198,24 @@ def test_selection_leaves_a_deployment_to_vllm_and_says_why(config, log, monkeyp
     assert re.search("compute capability.*context parallelism under VLLM_BATCH_INV", log.why())
 
 
+def test_selection_leaves_alibi_and_ranges_to_vllm_where_they_cannot_run(config, log, monkeypatch):
+    def why_not_ranges():
+        with suppress(ValueError):  # vLLM may have no back end for it either.
+            assert get_attn_backend(64, torch.bfloat16, "auto", use_mm_prefix=True)
+            report()
+        return log.why()
+
+    assert why_not_ranges() is None
+    with monkeypatch.context() as patch:
+        patch.setenv("VLLM_BATCH_INVARIANT", "1")
+        assert why_not_ranges() == "pagewarp does not take image ranges under VLLM_BATCH_INVARIANT"
+    monkeypatch.setattr(parallel_state, "_DCP", SimpleNamespace(world_size=2, rank_in_group=1))
+    assert why_not_ranges() == "pagewarp does not take decode context parallelism with image ranges"
+    assert Attention(2, 64, 0.2, 1, [0.5, 0.25]).attn_backend is not PagewarpBackend
+    report()
+    assert log.why() == "pagewarp does not take decode context parallelism with ALiBi"
+
+
 def test_selection_says_that_it_has_no_prefill_context_parallelism(config, log):
     config.parallel_config.prefill_context_parallel_size = 2
     with suppress(ValueError):  # vLLM has none on the CPU.
@@ -184,10 +224,11 @@ def test_selection_says_that_it_has_no_prefill_context_parallelism(config, log):
 
 
 def test_a_layers_options_are_left_to_vllm_or_refused_by_name(config, log):
-    layer = Attention(2, 64, 0.2, 2, [0.5, 0.25], prefix="alibi")
-    assert layer.impl.alibi_slopes.tolist() == [0.5, 0.25]
+    with set_default_torch_dtype(torch.float32):  # vLLM then picks Triton, which alone has it.
+        layer = Attention(2, 64, 0.2, 2, [0.5, 0.25], use_alibi_sqrt=True, prefix="alibi")
+    assert layer.impl.use_alibi_sqrt
     report()
-    assert log.why() == "pagewarp does not take alibi_slopes"
+    assert log.why() == "pagewarp does not take use_alibi_sqrt"
     with pytest.raises(ValueError, match="dual_chunk_attention_config"):
         Attention(2, 64, 0.2, attn_backend=PagewarpBackend, dual_chunk_attention_config={})
     traffic = Traffic("cpu", 16)

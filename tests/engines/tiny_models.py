@@ -51,6 +51,9 @@ CONFIGS = {
         attn_logit_softcapping=3.0,
         final_logit_softcapping=None,
     ),
+    "bloom": lambda: transformers.BloomConfig(  # ALiBi's slopes are irregular for six heads.
+        vocab_size=VOCABULARY, hidden_size=192, n_head=6, n_layer=2, initializer_range=0.1
+    ),
     "llama4": lambda: transformers.Llama4Config(text_config=LLAMA4, vision_config=LLAMA4_VISION),
     "deepseek": lambda: transformers.DeepseekV3Config(
         **SIZES | {"num_key_value_heads": 4},

@@ -54,8 +54,8 @@ class Traffic:
             *self._split(torch.cat([self._projected[span] for span in spans])),
         )
 
-    def check(self, batch, out, descales=None, trees=None, **options):
-        """`descales` are those of an FP8 cache, and `trees` has each request's words."""
+    def check(self, batch, out, descales=None, trees=None, flexes=None, **options):
+        """`descales` are those of an FP8 cache. Each request may have its words, or its `Flex`."""
         parts = []
         for index, row in enumerate(batch.rows):
             queries = batch.queries[index]
@@ -64,6 +64,8 @@ class Traffic:
                 q, k, v = q.double(), *map(_through_fp8, (k, v), descales)
             if trees is not None:
                 options["tree"] = trees[index], 0
+            if flexes is not None:
+                options["flex"] = flexes[index]
             parts.append(expect(q[-queries:], k, v, dtype=torch.bfloat16, **options))
         expected = Expected.join(parts)
         out = out[: len(batch.q)].view(expected.out.shape)

@@ -25,16 +25,17 @@ from pagewarp.integrations.vllm.context_parallel import (
     refuse_divided,
 )
 from pagewarp.integrations.vllm.divided import DividedLayer, Exchange
+from pagewarp.integrations.vllm.images import ImageSteps, check_windows
 from pagewarp.integrations.vllm.layer import Layer, Scales, Step
 
 FP8_CACHES = "fp8", "fp8_e4m3"
 _ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
+_image_steps = ImageSteps()
 
 
 class PagewarpBuilder(AttentionMetadataBuilder):
     """Gathers what every layer of a step reads."""
 
-    _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_update_block_table = True
     supports_draft_decode_metadata_update = True
 
@@ -42,10 +43,26 @@ class PagewarpBuilder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)
         self._divided = self._divide_layers() if is_divided(self.kv_cache_spec) else None
 
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """A full graph has no mask, so it serves only decoding if prompts may have image ranges."""
+        if vllm_config.model_config.is_mm_prefix_lm:
+            return AttentionCGSupport.UNIFORM_BATCH
+        return AttentionCGSupport.ALWAYS
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: Any, kv_cache_spec: Any) -> int | None:
+        """Such a graph still takes any number of drafts from each request."""
+        if not vllm_config.model_config.is_mm_prefix_lm:
+            return None
+        return int(vllm_config.scheduler_config.max_num_batched_tokens)
+
+    def _layers(self) -> list[Any]:
+        context = self.vllm_config.compilation_config.static_forward_context
+        return [context[name] for name in self.layer_names]
+
     def _divide_layers(self) -> DividedSteps | None:
-        config = self.vllm_config
-        context = config.compilation_config.static_forward_context
-        layers = [context[name] for name in self.layer_names]
+        config, layers = self.vllm_config, self._layers()
         if all(layer.attn_type in _ENCODERS for layer in layers):  # They have no cache.
             return None
         # vLLM's wrappers rewrite lengths, tables or slots as if they were those of a whole cache.
@@ -61,6 +78,14 @@ class PagewarpBuilder(AttentionMetadataBuilder):
         common = common_attn_metadata
         if isinstance(common.causal, Tensor):
             raise ValueError("pagewarp does not support a causal flag for each request")
+        if images := _image_steps.of(common):
+            # A model may pass ranges without saying so when the back end is picked.
+            refuse_divided({"image ranges": self._divided is not None})
+            if envs.VLLM_BATCH_INVARIANT:
+                raise ValueError(
+                    "pagewarp does not support image ranges under VLLM_BATCH_INVARIANT"
+                )
+            check_windows(images, self._layers())
         step = Step(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
@@ -70,6 +95,7 @@ class PagewarpBuilder(AttentionMetadataBuilder):
             block_table=common.block_table_tensor,
             slot_mapping=common.slot_mapping,
             causal=common.causal,
+            mm_prefix_range=images,
         )
         return step if self._divided is None else self._divided.divide(step, common)
 
@@ -104,7 +130,7 @@ class PagewarpImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: object,
     ) -> None:
-        refuse(alibi_slopes=alibi_slopes, **others)
+        refuse(**others)
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -112,7 +138,12 @@ class PagewarpImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self._is_encoder = attn_type in _ENCODERS
         softcap, invariant = logits_soft_cap or 0.0, envs.VLLM_BATCH_INVARIANT
-        self._layer = Layer(head_size, self.scale, sliding_window, softcap, sinks, invariant)
+        self.alibi_slopes = None
+        if alibi_slopes is not None:  # vLLM builds a model with its device as the default.
+            self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32)
+        self._layer = Layer(
+            head_size, self.scale, sliding_window, softcap, sinks, invariant, self.alibi_slopes
+        )
         self._divided: DividedLayer | None = None
 
     def divide(self, exchange: Exchange) -> None:
@@ -237,6 +268,10 @@ class PagewarpBackend(HopperBackend):
 
     @classmethod
     def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @classmethod

@@ -24,7 +24,7 @@ from pagewarp.integrations._engine_parts import Part, present
 from pagewarp.integrations.vllm.backend import HopperBackend, in_machine
 from pagewarp.integrations.vllm.log import report, roster
 
-# Those of the layer that is being built. vLLM's description of a layer leaves them out.
+# The obstacles among the options of the layer that is being built, which its description lacks.
 _options: ContextVar[tuple[str, ...]] = ContextVar("options", default=())
 _left_to: set[type] = set()  # vLLM's back ends for the layers that have a row saying why.
 
@@ -32,9 +32,17 @@ _left_to: set[type] = set()  # vLLM's back ends for the layers that have a row s
 @contextmanager
 def building_layer(arguments: Mapping[str, Any]) -> Iterator[None]:
     """`arguments` are those of vLLM's `Attention`, by name."""
-    options = dict(arguments.get("extra_impl_args", {}), alibi_slopes=arguments.get("alibi_slopes"))
-    given = (name for name, value in options.items() if value is not None and name != "sinks")
-    token = _options.set(tuple(given))
+    extras = arguments.get("extra_impl_args", {})
+    has_slopes = arguments.get("alibi_slopes") is not None
+    obstacles = present(
+        {name: value is not None and name != "sinks" for name, value in extras.items()},
+        {
+            "use_alibi_sqrt": arguments.get("use_alibi_sqrt"),
+            # A rank's keys skip positions, so their distances from a query are not their places'.
+            "decode context parallelism with ALiBi": has_slopes and _has_divided_caches(),
+        },
+    )
+    token = _options.set(tuple(obstacles))
     try:
         yield
     finally:
@@ -128,9 +136,18 @@ def _in_layer(backend: Any, layer: Any) -> Iterator[str]:
     if reasons := backend.validate_configuration(device_capability=capability, **layer._asdict()):
         yield f"these layers ({'; '.join(reasons)})"
     # A prompt's own keys and its context are merged where decoding has no seam.
-    if layer.use_batch_invariant and get_dcp_world_size_and_rank()[0] > 1:
+    if layer.use_batch_invariant and _has_divided_caches():
         yield "decode context parallelism under VLLM_BATCH_INVARIANT"
+    if layer.use_mm_prefix and _has_divided_caches():
+        yield "decode context parallelism with image ranges"
+    # One request's image would move its batch mates to the kernel for masks.
+    if layer.use_mm_prefix and layer.use_batch_invariant:
+        yield "image ranges under VLLM_BATCH_INVARIANT"
     yield from _options.get()
+
+
+def _has_divided_caches() -> bool:
+    return bool(get_dcp_world_size_and_rank()[0] > 1)
 
 
 def _in_v32(layer: Any, config: Any) -> Iterator[str]:

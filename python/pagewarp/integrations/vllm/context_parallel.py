@@ -106,6 +106,7 @@ def in_plain_layer(config: Any, layer: Any) -> dict[str, bool]:
     copies = parallel.tensor_parallel_size // model.get_total_num_kv_heads()
     obstacles = {
         "a sliding window": layer.sliding_window is not None,
+        "ALiBi": layer.impl.alibi_slopes is not None,
         "cross-attention": layer.attn_type == AttentionType.ENCODER_DECODER,
         "a layer that shares another's cache": layer.kv_sharing_target_layer_name is not None,
         "KV heads that differ between the ranks of a group": (

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import pagewarp
 from pagewarp._core.packing import append_and_attend
+from pagewarp.integrations._image_ranges import StepImages
 from pagewarp.integrations._step_prefixes import WithPrefixes
 
 
@@ -26,6 +27,7 @@ class Step(WithPrefixes):
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool = True
+    mm_prefix_range: StepImages | None = None  # Gemma 4 clears it for its full layers.
 
 
 class Scales(Protocol):
@@ -49,6 +51,7 @@ class Layer:
     softcap: float = 0.0
     sinks: Tensor | None = None
     batch_invariant: bool = False
+    alibi_slopes: Tensor | None = None
 
     def append(self, scales: Scales, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
         k_cache, v_cache = self.split(cache)
@@ -74,6 +77,7 @@ class Layer:
         q_descale, k_descale, v_descale = descales_for(
             k, len(step.seq_lens), scales._q_scale, scales._k_scale, scales._v_scale
         )
+        images = step.mm_prefix_range
         append_and_attend(
             q,
             k,
@@ -81,11 +85,13 @@ class Layer:
             new_k=new_k,
             new_v=new_v,
             slot_mapping=slots,
-            causal=step.causal,
-            window=self._sides(),
+            causal=step.causal and images is None,
+            window=self._sides() if images is None else (self._sides()[0], -1),
+            mask=None if images is None else images.mask(len(q)),
             scale=self.scale,
             softcap=self.softcap,
             sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
             cu_seqlens_q=step.query_start_loc,
             seqused_k=step.seq_lens,
             page_table=step.block_table,
@@ -108,6 +114,7 @@ class Layer:
             scale=self.scale,
             softcap=self.softcap,
             sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
             cu_seqlens_q=step.query_start_loc,
             cu_seqlens_k=step.query_start_loc,
             max_seqlen_q=step.max_query_len,
@@ -117,6 +124,8 @@ class Layer:
 
     def _prefixes(self, q: Tensor, k: Tensor, step: Step) -> Tensor | None:
         if self.window is not None or self.batch_invariant:
+            return None
+        if self.alibi_slopes is not None or step.mm_prefix_range is not None:
             return None
         return step.prefixes.for_layer(
             self,
