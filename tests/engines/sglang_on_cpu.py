@@ -129,10 +129,11 @@ def _rotate_in_place(_, arguments, rotated):
 
 
 @torch.no_grad()
-def generate(scheduler, prompts, tokens, logprobs=True, since=-1):
+def generate(scheduler, prompts, tokens, logprobs=True, since=-1, images=None):
     """Returns the finished requests, and the modes of the batches.
 
-    `since` is the place in each prompt from which it too gets log-probabilities.
+    `since` is the place in each prompt from which it too gets log-probabilities. `images` has each
+    prompt's multimodal inputs.
     """
     for index, prompt in enumerate(prompts):
         sampling = SamplingParams(temperature=0, max_new_tokens=tokens, ignore_eos=True)
@@ -145,9 +146,8 @@ def generate(scheduler, prompts, tokens, logprobs=True, since=-1):
             logprob_start_len=since,
             top_logprobs_num=0,
             stream=False,
-            **dict.fromkeys(
-                ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
-            ),
+            mm_inputs=images and images[index],
+            **dict.fromkeys(("input_text", "input_embeds", "token_type_ids", "token_ids_logprob")),
         )
         scheduler.handle_generate_request(request)
     requests, modes = list(scheduler.waiting_queue), set()

@@ -1,19 +1,23 @@
 """SGLang's `RadixAttention` over its own pools in bfloat16, against float64."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.models import baichuan
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttnForwardMethod
 
 import tiny_models
 from sglang_on_cpu import Changed, forked, generate, start
+from support.reference import Flex
 from support.traffic import STEPS, Traffic
 
 
-def new_runner(folder, flags=""):
-    tiny_models.save("llama", folder, head_dim=64, num_attention_heads=8)
+def new_runner(folder, flags="", **changes):
+    tiny_models.save("llama", folder, head_dim=64, num_attention_heads=8, **changes)
     flags = f"--dtype bfloat16 --page-size 16 --max-running-requests 4 --context-length 300 {flags}"
     return start(folder, flags).tp_worker.model_runner
 
@@ -59,6 +63,30 @@ def serve(folder, fp8, causal):
 def test_a_window_a_softcap_and_sinks(order, fp8, causal, tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", str(int(order == "hnd")))
     assert forked(serve, tmp_path, fp8, causal) == order
+
+
+def serve_baichuan(folder, flags=""):
+    """Only SGLang has the model, so it gets Llama's configuration and no weights."""
+    flags += (
+        ' --load-format dummy --json-model-override-args {"architectures":["BaichuanForCausalLM"]}'
+    )
+    on_cpu = Changed(torch, tensor=lambda data, dtype, **_: torch.tensor(data, dtype=dtype))
+    with patch.object(baichuan, "torch", on_cpu):
+        runner = new_runner(folder, flags, hidden_size=512, num_key_value_heads=8)
+    traffic, layer = Traffic("cpu", 16, heads=(8, 8)), runner.model.model.layers[1].self_attn.attn
+    runner.req_to_token_pool.req_to_token[1:5, :256] = traffic.slots
+    alibi = Flex(slopes=0.5 ** torch.arange(1, 9))
+    for batch in map(traffic.advance, STEPS):
+        traffic.check(batch, run(runner, layer, batch), causal=True, flex=alibi)
+
+
+def test_baichuan_gets_the_slopes_that_sglang_does_not_pass(tmp_path):
+    forked(serve_baichuan, tmp_path)
+
+
+def test_alibi_is_refused_with_a_tree_of_drafts(tmp_path):
+    with pytest.raises(ValueError, match="a tree of drafts with ALiBi"):
+        forked(serve_baichuan, tmp_path, "--speculative-algorithm NGRAM --page-size 1")
 
 
 def refuse(folder):

@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
-from pagewarp.integrations.sglang import latent, support
+from pagewarp.integrations.sglang import alibi, images, latent, support
 from pagewarp.integrations.sglang.layer import append, attend, paged
 from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, Step, tree_words
 
@@ -45,6 +45,10 @@ class PagewarpBackend(AttentionBackend):
         self._is_latent = runner.use_mla_backend
         self._is_invariant = get_exec().deterministic.enable_deterministic_inference
         self._chunk = support.chunk_of(runner)
+        self._slopes = alibi.slopes_of(runner.model)
+        self._has_images = images.has_ranges(runner)
+        if self._has_images:
+            images.keep_out_of_graphs()
         self._draft = draft
         self._branches = get_spec().speculative_eagle_topk or 1
         self._verifies_trees = support.has_trees(runner)
@@ -86,6 +90,8 @@ class PagewarpBackend(AttentionBackend):
             queries, lengths = forward_batch.extend_seq_lens_cpu, forward_batch.seq_lens_cpu
             step.longest_query = max(queries or (0,))
             step.is_whole = lengths is not None and lengths.tolist() == queries
+            if self._has_images:
+                step.images = images.of_prefill(forward_batch, step)
         self.init_forward_metadata_in_graph(forward_batch)
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
@@ -207,6 +213,7 @@ class PagewarpBackend(AttentionBackend):
             sinks=sinks,
             out=out,
             batch_invariant=self._is_invariant,
+            alibi_slopes=self._slopes.get(layer),
         )
         if not save_kv_cache or k is None or v is None:
             return over(k_cache, v_cache, step, table, is_latent=is_latent, q_rope=q_rope)

@@ -71,6 +71,7 @@ def attend(
     out: Tensor | None = None,
     new: tuple[Tensor, Tensor, Tensor] | None = None,
     batch_invariant: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     """Attends over a cache by `table`, or without one over the step's own packed keys.
 
@@ -84,9 +85,10 @@ def attend(
         q, qv = q.reshape(-1, heads, layer.qk_head_dim), None
     else:
         q, qv, k = q_rope, q.reshape(-1, heads, width), k[..., width:]
-    prefixes = None
-    may_share = not (is_latent or chunk or batch_invariant) and layer.sliding_window_size < 0
-    if may_share and table is step.table:
+    prefixes, window = None, layer.sliding_window_size
+    mask = step.images.mask(len(q)) if causal and step.images is not None else None
+    may_share = not (is_latent or chunk or batch_invariant) and window < 0
+    if may_share and mask is None and alibi_slopes is None and table is step.table:
         prefixes = step.prefixes.for_layer(
             layer,
             q,
@@ -106,12 +108,14 @@ def attend(
         slot_mapping=slots,
         qv=qv,
         out=None if out is None else out.view(-1, heads, width),
-        causal=causal and step.causal,
-        window=(layer.sliding_window_size, layer.sliding_window_size),
+        causal=causal and step.causal and mask is None,
+        window=(window, window if mask is None else -1),
+        mask=mask,
         chunk=chunk,
         scale=layer.scaling,
         softcap=layer.logit_cap or 0.0,
         sinks=sinks,
+        alibi_slopes=alibi_slopes,
         cu_seqlens_q=step.offsets,
         cu_seqlens_k=step.offsets if table is None else None,
         seqused_k=None if table is None else step.lengths,

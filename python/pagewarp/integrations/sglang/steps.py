@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pagewarp.integrations._image_ranges import StepImages
 from pagewarp.integrations._step_prefixes import WithPrefixes
 
 
@@ -27,6 +28,7 @@ class Step(WithPrefixes):
     causal: bool = True
     rows: Tensor | None = None  # Each request's row, if `table` is SGLang's own and not a copy.
     is_whole: bool = False  # The host knows that no request has keys from before this step.
+    images: StepImages | None = None
 
 
 @dataclass

@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 
 from pagewarp._core import ops
 from pagewarp.integrations._engine_parts import present
-from pagewarp.integrations.sglang import settings
+from pagewarp.integrations.sglang import alibi, images, settings
 from pagewarp.integrations.sglang.admission import LLAMA_4
 
 # Options of a layer, and the one value of each that is supported.
@@ -65,6 +65,10 @@ def _of_server(runner: Any) -> Iterator[str]:
         # Only a draft model comes here with it. See naming.py.
         "its name for a separate sparse draft model": is_deepseek_dsa(config.hf_config),
         "prefill-aware sliding windows": getattr(runner, "prefill_aware_swa", False),
+        # One request's image would move its batch mates to the kernel for masks.
+        "deterministic inference with image ranges": (
+            images.has_ranges(runner) and settings.is_deterministic(runner.server_args)
+        ),
     }
     yield from present(refused)
     yield from settings.obstacles(runner.server_args, config)  # It may be named for a draft alone.
@@ -86,6 +90,8 @@ def _of_speculation(runner: Any) -> Iterator[str]:
             yield "a tree of drafts with a sliding window"  # It would count places, not depths.
         if chunk_of(runner):
             yield "a tree of drafts with chunked local attention"
+        if alibi.slopes_of(runner.model):
+            yield "a tree of drafts with ALiBi"
         if runner.is_draft_worker and spec.speculative_eagle_topk * spec.speculative_num_steps > 64:
             yield "--speculative-eagle-topk times --speculative-num-steps over 64"
         if runner.is_draft_worker and runner.page_size > 1:
