@@ -22,6 +22,9 @@ def folded(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Te
     group = q.shape[2] // k.shape[2]
     # A bias is an exponential, and a hidden key's entry is negative. A group's heads share both.
     bias = mask[:, ::group].max(2).values.clamp(min=0).transpose(1, 2).float() / scale
+    # A shift changes no weight. This one takes out of the bias's gradient a sum that should be 0,
+    # and is all rounding in 16 bits.
+    bias = bias - bias.sum(1, keepdim=True) / (bias > 0).sum(1, keepdim=True).clamp(min=1)
     rounded = bias.to(k.dtype)
     rest = (bias - rounded).detach().to(k.dtype)
     columns = pad(torch.stack([rounded, rest], -1), (0, _COLUMNS - 2))
