@@ -27,7 +27,7 @@ struct MergeArgs {
   Tensor lse{};  ///< Optional. It shares no memory with a part.
 };
 
-/// Sums in float32, in the order of the parts. Where a part's LSE is -inf its `out` is not read,
+/// Sums in float32, in a fixed order. Where a part's LSE is -inf its `out` is not read,
 /// and a row that is empty in every part gives 0 and -inf. Runs on the CPU, or enqueues on `stream`
 /// (a `cudaStream_t`) without allocating device memory or synchronising. Throws as `attention`
 /// does.

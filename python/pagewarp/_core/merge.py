@@ -14,8 +14,8 @@ def merge_states(
 ) -> tuple[Tensor, Tensor]:
     """Merges results of attention over disjoint sets of keys into the result over all of them.
 
-    This is the second half of split-KV, ring or cascade attention. The sum is in float32 and in the
-    order of the parts. Where a part's LSE is -inf its output is not read, and a row that is empty
+    This is the second half of split-KV, ring or cascade attention. The sum is in float32 and in a
+    fixed order. Where a part's LSE is -inf its output is not read, and a row that is empty
     in every part gives 0 and -inf. Gradients flow to every part's output and LSE, and are 0 where
     that LSE is -inf.
 

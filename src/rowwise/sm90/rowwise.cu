@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "pagewarp/device/ptx.cuh"
+#include "pagewarp/device/warp.cuh"
 #include "pagewarp/merge.hpp"
 #include "rowwise/problem/append.hpp"
 #include "rowwise/sm90/global_memory.cuh"
@@ -13,6 +14,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kMaxCtasPerSm = 32;  // Several waves, so that a partial last one costs little.
+constexpr int kFewParts = 8;
+constexpr int kMaxMergeWarps = kMaxMergeParts / kFewParts;
 
 struct Append {
   AppendProblem problem;
@@ -46,22 +49,53 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+/// With many parts, a thread would wait for each in turn. So a CTA has a strip for each lane, and
+/// a warp for each `kFewParts`.
+__global__ void __launch_bounds__(kMaxMergeWarps* kWarpThreads)
+    many_parts_kernel(const __grid_constant__ Merge<kMaxMergeParts> job, const int64_t strips) {
+  __shared__ float peaks[kMaxMergeWarps][kWarpThreads];
+  __shared__ WeightedStrip sums[kMaxMergeWarps][kWarpThreads];
+  ptx::allow_next_grid();
+  ptx::wait_for_earlier_grids();
+
+  const int warp = warp_index();
+  const int warps = blockDim.x / kWarpThreads;
+  const int lane = lane_index();
+  const Range own{warp * kFewParts, lesser((warp + 1) * kFewParts, job.problem.parts)};
+  for (int64_t first = int64_t{blockIdx.x} * kWarpThreads; first < strips;
+       first += int64_t{gridDim.x} * kWarpThreads) {
+    const bool exists = first + lane < strips;
+    const StripMerge<GlobalMemory> merge(job.problem, job.parts, exists ? first + lane : first);
+    peaks[warp][lane] = merge.peak_of(own);
+    __syncthreads();
+    float peak = -INFINITY;
+    for (int i = 0; i < warps; ++i) peak = fmaxf(peak, peaks[i][lane]);
+    WeightedStrip all = sums[warp][lane] = merge.weigh(own, peak);
+    __syncthreads();
+    if (warp > 0 || !exists) continue;
+    for (int i = 1; i < warps; ++i) all.add(1, sums[i][lane].sum, sums[i][lane].total);
+    merge.write(all, peak);
+  }
+}
+
+/// Each CTA of `threads` takes `cta_steps` at a time.
 template <class Job>
-void launch(const Job& job, int64_t steps, Device device, void* stream) {
+void launch(const Job& job, int64_t steps, Device device, void* stream,
+            void (*kernel)(Job, int64_t) = strip_kernel<Job>, int threads = kThreads,
+            int cta_steps = kThreads) {
   const int64_t most_ctas = int64_t{hopper_hardware(device).sms} * kMaxCtasPerSm;
   if (steps == 0) return;
-  const auto ctas = static_cast<int>(std::min((steps + kThreads - 1) / kThreads, most_ctas));
+  const auto ctas = static_cast<int>(std::min((steps + cta_steps - 1) / cta_steps, most_ctas));
   const CurrentDevice current(device);
-  launch_dependent(strip_kernel<Job>, {.ctas = ctas, .threads = kThreads},
-                   static_cast<cudaStream_t>(stream), job, steps);
+  launch_dependent(kernel, {.ctas = ctas, .threads = threads}, static_cast<cudaStream_t>(stream),
+                   job, steps);
 }
 
 template <int kCapacity>
-void launch_merge(const MergeProblem& problem, std::span<const MergeOperand> parts, Device device,
-                  void* stream) {
+Merge<kCapacity> job_for(const MergeProblem& problem, std::span<const MergeOperand> parts) {
   Merge<kCapacity> job{problem, {}};
   std::copy(parts.begin(), parts.end(), job.parts);
-  launch(job, problem.grid.strips(), device, stream);
+  return job;
 }
 
 }  // namespace
@@ -73,12 +107,13 @@ void append(const AppendProblem& problem, Device device, void* stream) {
 
 void merge(const MergeProblem& problem, std::span<const MergeOperand> parts, Device device,
            void* stream) {
+  const int64_t strips = problem.grid.strips();
   // A launch copies all of its parameters, and room for every part is 20 KB of them.
-  constexpr int kFewParts = 8;
   if (problem.parts <= kFewParts) {
-    launch_merge<kFewParts>(problem, parts, device, stream);
+    launch(job_for<kFewParts>(problem, parts), strips, device, stream);
   } else {
-    launch_merge<kMaxMergeParts>(problem, parts, device, stream);
+    launch(job_for<kMaxMergeParts>(problem, parts), strips, device, stream, many_parts_kernel,
+           ceil_div(problem.parts, kFewParts) * kWarpThreads, kWarpThreads);
   }
 }
 

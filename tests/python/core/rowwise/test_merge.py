@@ -57,8 +57,9 @@ def test_a_stack_is_as_a_list(device, count):
     assert all(map(same_bits, pagewarp.merge_states(scattered(outs, guard=0), lses), results))
 
 
-def test_in_place(device):
-    outs, lses = draw(3, (50, 4, 512), device)
+@pytest.mark.parametrize("count", [3, 19])
+def test_in_place(device, count):
+    outs, lses = draw(count, (50, 4, 512), device)
     expected = pagewarp.merge_states(outs, lses)
     assert all(map(same_bits, pagewarp.merge_states(outs, lses, out=outs[1]), expected))
 
