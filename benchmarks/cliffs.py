@@ -72,6 +72,39 @@ def latent_batches(heads: int, sizes: Sequence[int], device: str, keys: int = 40
     return {f"batch {count}": trial(count) for count in sizes}
 
 
+def promised(run: Sequences, shared: int, device: str) -> Points:
+    """A prefix too short to repay a second pass should cost nothing."""
+    batch = Batch(Attention((run,), page=16, shared=shared), device)
+
+    def attend(keys: int, layer: Tensors) -> Forward:
+        return partial(
+            pagewarp.attention,
+            batch.dense(layer.q),
+            layer.k,
+            layer.v,
+            causal=True,
+            seqused_k=batch.lengths,
+            page_table=layer.table,
+            shared_prefix_len=keys,
+        )
+
+    trial = Examiner(batch).trial
+    return {"promised": trial(partial(attend, shared)), "not promised": trial(partial(attend, 0))}
+
+
+def merges(device: str, parts: int = 256, rows: int = 2048) -> Points:
+    """The same bytes, as many parts of a few tokens and as a few parts of many."""
+
+    def trial(count: int) -> Trial:
+        outs = torch.randn(count, rows // count, 32, 128, dtype=torch.bfloat16, device=device)
+        lses = torch.randn(count, 32, rows // count, device=device)
+        exact = (lses.double().softmax(0).mT[..., None] * outs).sum(0)
+        call = partial(pagewarp.merge_states, outs.unbind(), lses.unbind())
+        return Trial([call], relative_error(call()[0], exact))
+
+    return {f"{count} parts": trial(count) for count in (parts, 8)}
+
+
 def product(a: Tensor, weights: Tensor, sizes: list[int]) -> Trial:
     """`weights` is [G, N, K]."""
     offs = torch.tensor([*itertools.accumulate(sizes)], dtype=torch.int32, device=a.device)
@@ -168,8 +201,10 @@ SWEEPS: dict[str, Callable[[str], Points]] = {
     "attention, 4 decoding rows of 256": partial(padded, Sequences(4, 1, 4096), 252, 252),
     "attention, 32 decoding rows and 480 spare": partial(padded, Sequences(32, 1, 4096), 0, 480),
     "attention, a chunk among 255 empty": partial(padded, Sequences(1, 256, 32768), 255, 0),
+    "attention, 32 rows that share 256 keys": partial(promised, Sequences(32, 1, 2304), 256),
     "latent attention, 16 heads": partial(latent_batches, 16, (1, 2, 4, 8)),
     "latent attention, 128 heads": partial(latent_batches, 128, (132, 133, 160)),
+    "merge_states, 16 MiB": merges,
     "grouped_mm, 4 of 256 experts of 2048 x 2048": few_busy_experts,
     "grouped_mm, 8 live groups of 4 rows and 512 x 512": idle_groups,
     **{f"moe, Qwen3-30B's layer, {name}": partial(regimes, name, Layer()) for name in FORMATS},

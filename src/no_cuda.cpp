@@ -21,7 +21,9 @@ namespace {
 
 size_t forward_workspace_bytes(const Problem& /*problem*/) { refuse_cuda_tensor("q"); }
 
-void forward(const Problem& /*problem*/, const Launch& /*launch*/) { refuse_cuda_tensor("q"); }
+void forward(const Problem& /*problem*/, const Launch& /*launch*/, const CacheWrite& /*write*/) {
+  refuse_cuda_tensor("q");
+}
 
 std::string describe_forward(const Problem& /*problem*/, const Launch& /*launch*/) {
   refuse_cuda_tensor("q");

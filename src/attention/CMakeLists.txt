@@ -28,17 +28,21 @@ if(PAGEWARP_CUDA)
     sm90/backward/finish.cu
     sm90/backward/float16.cu
     sm90/backward/prepare.cu
+    sm90/backward/visits.cu
     sm90/common/split_merge.cu
     sm90/decode/bfloat16.cu
     sm90/decode/float16.cu
     sm90/decode/float8.cu
     sm90/forward.cpp
     sm90/general/bfloat16.cu
+    sm90/general/flex_bfloat16.cu
+    sm90/general/flex_float16.cu
     sm90/general/float16.cu
     sm90/general/float8.cu
     sm90/planner/prefix_finder.cu
     sm90/planner/queue_planner.cu
     sm90/planner/start_hints.cu
+    sm90/single/kernel.cu
     sm90/sparse.cpp
     sm90/sparse/gqa/kernel.cu
     sm90/sparse/merge.cu

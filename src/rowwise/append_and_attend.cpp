@@ -4,6 +4,8 @@
 
 #include "attention/problem/arguments.hpp"
 #include "attention/problem/common_arguments.hpp"
+#include "attention/sm90/choice.hpp"
+#include "attention/sm90/forward.hpp"
 #include "attention/validate.hpp"
 #include "rowwise/append.hpp"
 #include "rowwise/problem/strip_tensor.hpp"
@@ -169,9 +171,31 @@ AppendProblem make_slot_append(const AttentionArgs& args, const NewTokens& token
   return make_append_problem(append, kNames);
 }
 
+/// One with no tokens, unless they are as engines pass them: packed, with int64 slots.
+CacheWrite as_cache_write(const AppendProblem& append) {
+  const Transfer& keys = append.keys;
+  const TokenIndices& slots = append.slots;
+  if (keys.source.pages != 1 || slots.dtype != DType::int64 || slots.token_stride > 1 ||
+      (slots.token_stride == 0 && keys.source.page_size > 1) || !append.values.source.has_rows()) {
+    return {};
+  }
+  return {.tokens = keys.source.page_size,
+          .k = keys.source,
+          .v = append.values.source,
+          .slots = static_cast<const int64_t*>(slots.data)};
+}
+
 /// Every check of both calls has passed.
 void launch_at_slots(const AppendProblem& append, const AttentionArgs& args, Workspace workspace,
                      void* stream) {
+  const CacheWrite write = as_cache_write(append);
+  if (args.q.device != kCpu && write.tokens > 0 && !args.block_indices) {
+    const Problem problem = make_problem(args, Output::required);
+    if (problem.q.has_rows() && gpu::fwd::folds_write(problem, write)) {
+      gpu::forward(problem, launch_of(args, workspace, stream), write);
+      return;
+    }
+  }
   run_append(append, args.q.device, stream);
   attention(args, workspace, stream);
 }

@@ -40,6 +40,14 @@ else:
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", VLLM_TARGET_DEVICE="cpu")
 
 
+@pytest.fixture(autouse=True)
+def older_torch(monkeypatch):
+    import torch  # Not before the environment is set.
+
+    if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM's teardown calls it.
+        monkeypatch.setattr(torch.accelerator, "empty_host_cache", lambda: None, raising=False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def entry_points(tmp_path_factory):
     """Declares pyproject.toml's entry points as an installer would, here and in child processes."""

@@ -53,12 +53,12 @@ def check_phases(name, flags, folder):
 @pytest.mark.parametrize(
     ("name", "flags", "operators"),
     [
-        ("llama", "--page-size 1", {"append_and_attend"}),
+        ("gemma2", "--page-size 1", {"append_and_attend"}),
         ("llama", CHAIN, {"append_and_attend"}),
         ("deepseek", "--page-size 16", {"append_kv", "attention"}),
         ("glm", "", {"sparse_attention", "select_keys", "moe"}),
     ],
-    ids=["plain", "chain", "latent", "sparse"],
+    ids=["window", "chain", "latent", "sparse"],
 )
 def test_prefill_chunks_decoding_and_a_cached_prefix(name, flags, operators, tmp_path):
     assert forked(check_phases, name, flags, tmp_path) == operators

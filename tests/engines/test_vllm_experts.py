@@ -69,8 +69,6 @@ def platform(monkeypatch):
     if not torch.cuda.is_available():
         vllm_on_cpu.install(monkeypatch)
         vllm_on_cpu.skip_expert_kernels(monkeypatch)
-    if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM's teardown calls it.
-        monkeypatch.setattr(torch.accelerator, "empty_host_cache", lambda: None, raising=False)
     yield
     cleanup_dist_env_and_memory()
 

@@ -62,9 +62,9 @@ def check_phases(engine, length=140):
     return names
 
 
-def test_verifying_a_chain(start, tmp_path):
+def test_verifying_a_chain_in_windowed_and_full_layers(start, tmp_path):
     draft = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 3}
-    engine = start("llama", speculative_config=draft | {"attention_backend": "PAGEWARP"})
+    engine = start("gemma2", speculative_config=draft | {"attention_backend": "PAGEWARP"})
     assert check_phases(engine) == {"append_and_attend"}
 
 

@@ -23,10 +23,7 @@ SAMPLING = SamplingParams(temperature=0, max_tokens=24, logprobs=0, ignore_eos=T
 
 
 @pytest.fixture
-def answer(tmp_path, monkeypatch):
-    if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM's teardown calls it.
-        monkeypatch.setattr(torch.accelerator, "empty_host_cache", lambda: None, raising=False)
-
+def answer(tmp_path):
     def answer(backend, requests, **options):
         with serving(tmp_path, attention_backend=backend, **OPTIONS | options) as engine:
             context = engine.llm_engine.vllm_config.compilation_config.static_forward_context

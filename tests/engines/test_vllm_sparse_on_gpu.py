@@ -94,8 +94,6 @@ def decode(engine):
 )
 def test_the_log_probabilities_are_those_of_vllm(tmp_path, monkeypatch, name, cache):
     """Rounding moves a few keys in or out of a list. The worst keys show how little that is."""
-    if not hasattr(torch.accelerator, "empty_host_cache"):  # vLLM's teardown calls it.
-        monkeypatch.setattr(torch.accelerator, "empty_host_cache", lambda: None, raising=False)
     models.save(name, tmp_path, **CHANGES[name])
     options = {"kv_cache_dtype": cache, "block_size": 64}
     if name == "deepseek_v4":

@@ -100,6 +100,14 @@ PAGEWARP_DEVICE float4 load_if(bool condition, const float4* address, float4 oth
   return otherwise;
 }
 
+/// The same from global or shared memory.
+PAGEWARP_DEVICE float4 load_generic_if(bool condition, const float4* address, float4 otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(otherwise.x), "+f"(otherwise.y), "+f"(otherwise.z), "+f"(otherwise.w)
+               : "r"(int{condition}), "l"(address));
+  return otherwise;
+}
+
 /// Writes a float to global memory, or does nothing.
 PAGEWARP_DEVICE void store_if(bool condition, float* address, float value) {
   asm volatile(
@@ -393,6 +401,13 @@ PAGEWARP_DEVICE float limit_magnitude(float x, float limit) {
 PAGEWARP_DEVICE uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  return result;
+}
+
+/// The same among the eight bytes of two words.
+PAGEWARP_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
   return result;
 }
 

@@ -22,12 +22,14 @@ namespace pagewarp::cpu {
 /// A thread's float32 tiles, with any contents. An item touches only as much as it needs.
 struct alignas(64) TileStorage {
   static constexpr size_t kMaxStride = padded_stride(kMaxHeadDim);
+  static_assert(kMaxStride >= kMaxHeadDim + 2, "a state has a total after its sums");
   static constexpr size_t kMaxQueryWidth = kMaxLatentKeyDim + kMaxHeadDim;
 
   std::array<float, kMaxQueryWidth * kTileRows> queries;     ///< [dim][row], q and then qv
   std::array<float, kBlockKeys * kMaxStride> block;          ///< [key][dim], keys or values
   std::array<float, size_t{kBlockKeys} * kTileRows> logits;  ///< [key][row]
   std::array<float, kTileRows * kMaxStride> output;          ///< [row][dim]
+  std::array<float, kTileRows * kMaxStride> earlier;         ///< The states of earlier segments.
 };
 
 template <class Machine>
@@ -36,11 +38,36 @@ class AttentionTile {
   AttentionTile(const Problem& problem, const States& states, TileStorage& storage)
       : problem_(problem), states_(states), storage_(storage) {}
 
+  /// For an item of one segment.
   void run(const WorkItem& item, KeySource auto source) {
+    begin(item);
+    finish(source);
+  }
+
+  /// Then call `set_aside` for each segment but the last, and `finish` for that.
+  void begin(const WorkItem& item) {
     item_ = item;
     rows_ = clamped(item.used_rows(problem_), 0, kTileRows);
-    if (rows_ > 0) attend(source);
-    store();
+    earlier_ = states_;
+    first_earlier_ = item.prior_state;
+    load_queries(problem_.q, queries());
+    if (problem_.is_latent()) load_queries(problem_.qv, latent_queries());
+  }
+
+  void set_aside(KeySource auto source) {
+    attend(source);
+    const States own{storage_.earlier.data(), TileStorage::kMaxStride, problem_.v.width};
+    for (int row = 0; row < rows_; ++row) own.store(row, state_so_far(row));
+    earlier_ = own;
+    first_earlier_ = 0;
+  }
+
+  void finish(KeySource auto source) {
+    attend(source);
+    for (int row = 0; row < lesser(item_.reserved_rows(problem_), kTileRows); ++row) {
+      deliver_row(problem_, states_, item_, row,
+                  row < rows_ ? state_so_far(row) : RowState{.sums = output().row(row)});
+    }
   }
 
  private:
@@ -64,7 +91,9 @@ class AttentionTile {
   }
 
   void attend(KeySource auto& source) {
-    start_rows();
+    if (rows_ == 0) return;
+    softmax_.start(padded_rows());
+    std::fill(output().row(0), output().row(rows_), 0.F);
     while (const int keys = source.advance()) {
       compute_logits(source, keys);
       if (problem_.softcap > 0) cap_logits(keys);
@@ -75,13 +104,6 @@ class AttentionTile {
       add_values(keys);
     }
     if (problem_.v_descale.data != nullptr) scale_output(factor(problem_.v_descale));
-  }
-
-  void start_rows() {
-    load_queries(problem_.q, queries());
-    if (problem_.is_latent()) load_queries(problem_.qv, latent_queries());
-    softmax_.start(padded_rows());
-    std::fill(output().row(0), output().row(rows_), 0.F);
   }
 
   void load_queries(const PagedTensor& tensor, Tile tile) const {
@@ -158,15 +180,10 @@ class AttentionTile {
     }
   }
 
-  void store() const {
-    const int reserved = lesser(item_.reserved_rows(problem_), kTileRows);
-    for (int row = 0; row < reserved; ++row) {
-      RowState state{output().row(row), row < rows_ ? softmax_.total(row) : RowTotal{}};
-      if (row < rows_ && item_.prior_state != kNoState) {
-        state = fold(states_.load(item_.prior_state + row), state, problem_.v.width);
-      }
-      deliver_row(problem_, states_, item_, row, state);
-    }
+  RowState state_so_far(int row) const {
+    const RowState state{output().row(row), softmax_.total(row)};
+    if (first_earlier_ == kNoState) return state;
+    return fold(earlier_.load(first_earlier_ + row), state, problem_.v.width);
   }
 
   const Problem& problem_;
@@ -174,7 +191,9 @@ class AttentionTile {
   TileStorage& storage_;
   OnlineSoftmax<kLanes, kTileRows> softmax_;
   WorkItem item_{};
-  int rows_ = 0;  ///< Of the item, in use.
+  int rows_ = 0;      ///< Of the item, in use.
+  States earlier_{};  ///< Where the states of the keys before this segment lie.
+  int first_earlier_ = kNoState;
 };
 
 }  // namespace pagewarp::cpu

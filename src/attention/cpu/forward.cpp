@@ -42,7 +42,14 @@ void run_pass(Plan& plan, const States& states, InstructionSet set) {
     run_with(set, [&]<class Machine>(Machine) {
       AttentionTile<Machine> tile(plan.problem(), states, crew.storage());
       const auto run = [&](const WorkItem& item) {
-        tile.run(item, KeyRange(plan.problem(), item));
+        const Segments& segments = plan.schedule().segments;
+        Range blocks = segments.front_of(item.blocks);
+        tile.begin(item);
+        for (; blocks.end < item.blocks.end;
+             blocks = segments.front_of({blocks.end, item.blocks.end})) {
+          tile.set_aside(KeyRange(plan.problem(), item, blocks));
+        }
+        tile.finish(KeyRange(plan.problem(), item, blocks));
       };
       crew.take_jobs([&](int64_t job) {
         if (job < plan.stream_k_clusters()) {

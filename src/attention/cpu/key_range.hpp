@@ -1,6 +1,8 @@
 // Dense attention's source of tiles: a work item's run of key blocks, with its mask.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/cpu/flex_row.hpp"
 #include "attention/cpu/key_block.hpp"
 #include "attention/cpu/row_state.hpp"
@@ -10,28 +12,31 @@ namespace pagewarp::cpu {
 
 class KeyRange {
  public:
-  KeyRange(const Problem& problem, const WorkItem& item)
+  KeyRange(const Problem& problem, const WorkItem& item, Range blocks)
       : problem_(problem),
         item_(item),
         rows_(clamped(item.used_rows(problem), 0, kTileRows)),
-        block_(item.blocks.begin - 1) {}
+        seen_{item.visible(problem, 0).begin, item.visible(problem, greater(rows_ - 1, 0)).end},
+        block_(blocks.begin - 1),
+        end_block_(blocks.end) {}
 
   int advance() {
-    const Range seen{item_.visible(problem_, 0).begin, item_.visible(problem_, rows_ - 1).end};
-    while (++block_ < item_.blocks.end) {
-      keys_ = {greater(block_ * kBlockKeys, seen.begin),
-               lesser((block_ + 1) * kBlockKeys, seen.end)};
+    // Sums are sliced from the first key on. The slices must not move with the tile's other rows.
+    const int first = seen_.begin / kSliceTerms * kSliceTerms;
+    while (++block_ < end_block_ && !seen_.empty()) {
+      keys_ = {greater(block_ * kBlockKeys, first), lesser((block_ + 1) * kBlockKeys, seen_.end)};
       if (!keys_.empty() && !is_hidden()) return keys_.size();
     }
     return 0;
   }
 
   void read(Operand operand, int key, float* row) const {
-    if (is_dead_key(problem_, item_.sequence, keys_.begin + key)) {
+    if (keys_.begin + key < seen_.begin ||
+        is_dead_key(problem_, item_.sequence, keys_.begin + key)) {
       std::fill_n(row, (operand == Operand::keys ? problem_.k : problem_.v).width, 0.F);
-      return;
+    } else {
+      read_sequence_key(problem_, item_, operand, keys_.begin + key, row);
     }
-    read_sequence_key(problem_, item_, operand, keys_.begin + key, row);
   }
 
   void mask(Tile logits) const {
@@ -82,7 +87,9 @@ class KeyRange {
   const Problem& problem_;
   const WorkItem& item_;
   int rows_;
+  Range seen_;  ///< By any row.
   int block_;
+  int end_block_;
   Range keys_{};
 };
 

@@ -24,15 +24,6 @@ PAGEWARP_HOST_DEVICE uint32_t bits_of(Range range) {
   return below(range.end) & ~below(range.begin);
 }
 
-/// The 32 bits from `first` on of a string whose words `word(index)` gives.
-template <class Word>
-PAGEWARP_HOST_DEVICE uint32_t bits_from(int first, Word word) {
-  const unsigned index = static_cast<unsigned>(first) / kWordBits;
-  const unsigned shift = static_cast<unsigned>(first) % kWordBits;
-  const uint32_t low = word(index);
-  return shift == 0 ? low : low >> shift | word(index + 1) << (kWordBits - shift);
-}
-
 /// Strides count elements, and are 0 along an axis that is shared.
 struct MaskStrides {
   int64_t entry = 0;
@@ -71,11 +62,16 @@ struct MaskData {
     return interval_strides.head != 0 || block_strides.head != 0;
   }
 
+  /// A word of the sequence's `seen`. Its bits past the mask's keys may be anything.
+  PAGEWARP_HOST_DEVICE uint32_t seen_word(int entry, unsigned index) const {
+    const uint32_t* word = seen + entry * seen_stride + index;
+    const auto first_key = static_cast<int>(index * kWordBits);
+    return seen != nullptr && first_key < keys ? *word : ~0U;
+  }
+
   /// Whether no query of the sequence sees `key`, as far as the mask tells.
   PAGEWARP_HOST_DEVICE bool is_dead(int entry, int key) const {
-    if (key >= keys) return true;
-    return seen != nullptr &&
-           (seen[entry * seen_stride + key / kWordBits] >> key % kWordBits & 1) == 0;
+    return key >= keys || (seen_word(entry, key / kWordBits) >> key % kWordBits & 1) == 0;
   }
 };
 
@@ -90,6 +86,7 @@ class MaskRow {
     const bool exists = row < mask.queries && !allowed.empty();
     if (!exists) row = 0;
     allowed_ = exists ? Range{allowed.begin, lesser(allowed.end, mask.keys)} : Range{0, 0};
+    if (!mask) allowed_ = allowed;
     intervals_ = mask.intervals + mask.interval_strides.offset(entry, head, row);
     blocks_ = mask.blocks + mask.block_strides.offset(entry, head, row / kMaskBlock);
     in_block_ = row % kMaskBlock;
@@ -97,39 +94,80 @@ class MaskRow {
 
   /// For `index` below the mask's `count`. It lies among the sequence's keys, or is empty.
   PAGEWARP_HOST_DEVICE Range interval(int index) const {
-    const MaskInterval given = reinterpret_cast<const MaskInterval*>(intervals_)[index];
-    return {clamped(given.begin, allowed_.begin, allowed_.end),
-            clamped(given.end, allowed_.begin, allowed_.end)};
+    const auto [begin, end] = given(index);
+    return {clamped(begin, allowed_.begin, allowed_.end),
+            clamped(end, allowed_.begin, allowed_.end)};
   }
 
   /// The entry of the mask's `blocks` for the keys from `index * kMaskBlock` on. It is one of the
   /// two constants, or names a bitmap.
   PAGEWARP_HOST_DEVICE int block(unsigned index) const {
-    if (index >= static_cast<unsigned>(ceil_div(mask_.keys, kMaskBlock))) return kMaskHidesBlock;
+    const unsigned columns = ceil_div(mask_.keys, kMaskBlock);
+    if (index >= columns) return kMaskHidesBlock;
     const int entry = blocks_[index];
     return entry >= kMaskShowsBlock && entry < mask_.bitmap_count ? entry : kMaskHidesBlock;
   }
 
-  /// Which of the 32 keys from `first` on it sees.
+  struct TwoWords {
+    uint32_t first;
+    uint32_t second;
+  };
+
+  /// Which of the 32 keys from `first` on it sees. Without a custom mask, all that it is allowed.
   PAGEWARP_HOST_DEVICE uint32_t visible(int first) const {
-    const uint32_t shown =
-        mask_.blocks == nullptr ? ~0U : bits_from(first, [&](unsigned i) { return word(i); });
-    uint32_t covered = 0;
-    for (int i = 0; i < mask_.count; ++i) {
-      const Range keys = interval(i);
-      covered |= bits_of({keys.begin - first, keys.end - first});
+    return visible_to_both(*this, first, *this, first).first;
+  }
+
+  /// `visible` twice, so that the trips to memory overlap.
+  PAGEWARP_HOST_DEVICE static TwoWords visible_to_both(const MaskRow& a, int first_of_a,
+                                                       const MaskRow& b, int first_of_b) {
+    TwoWords shown{~0U, ~0U};
+    if (a.mask_.blocks != nullptr) shown = {a.shown(first_of_a), b.shown(first_of_b)};
+    return cut_to_intervals(shown, a, first_of_a, b, first_of_b);
+  }
+
+  /// The first half of `visible`: what the blocks leave of word `index` of the keys, and of word
+  /// `index | 1`. The result may still be on its way from memory.
+  PAGEWARP_HOST_DEVICE TwoWords shown_words(unsigned index) const {
+    const int entry = mask_.blocks == nullptr ? kMaskShowsBlock : block(index / kBlockWords);
+    const uint32_t* bits = mask_.bitmaps + (int64_t{entry} * kMaskBlock + in_block_) * kBlockWords;
+    const uint32_t all = entry == kMaskShowsBlock ? ~0U : 0;
+    return {entry < 0 ? all : bits[index % kBlockWords],
+            entry < 0 ? all : bits[index % kBlockWords | 1]};
+  }
+
+  /// The second half.
+  PAGEWARP_HOST_DEVICE static TwoWords cut_to_intervals(TwoWords shown, const MaskRow& a,
+                                                        int first_of_a, const MaskRow& b,
+                                                        int first_of_b) {
+    const auto bits = [](auto keys, int first) {
+      return bits_of({greater(keys.begin, first) - first, greater(keys.end, first) - first});
+    };
+    const uint32_t unmasked = a.mask_ ? 0 : ~0U;
+    TwoWords covered{unmasked, unmasked};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int i = 0; i < a.mask_.count; ++i) {
+      covered.first |= bits(a.given(i), first_of_a);
+      covered.second |= bits(b.given(i), first_of_b);
     }
-    return covered & shown;
+    return {bits(a.allowed_, first_of_a) & covered.first & shown.first,
+            bits(b.allowed_, first_of_b) & covered.second & shown.second};
   }
 
  private:
   static constexpr int kBlockWords = kMaskBlock / kWordBits;
 
-  PAGEWARP_HOST_DEVICE uint32_t word(unsigned index) const {
-    const int entry = block(index / kBlockWords);
-    if (entry < 0) return entry == kMaskShowsBlock ? ~0U : 0;
-    return mask_
-        .bitmaps[(int64_t{entry} * kMaskBlock + in_block_) * kBlockWords + index % kBlockWords];
+  PAGEWARP_HOST_DEVICE MaskInterval given(int index) const {
+    return reinterpret_cast<const MaskInterval*>(intervals_)[index];
+  }
+
+  /// What the blocks leave of the 32 keys from `first` on.
+  PAGEWARP_HOST_DEVICE uint32_t shown(unsigned first) const {
+    const unsigned shift = first % kWordBits;
+    const auto word = [&](unsigned later) { return shown_words(first / kWordBits + later).first; };
+    return shift == 0 ? word(0) : word(0) >> shift | word(1) << (kWordBits - shift);
   }
 
   const MaskData& mask_;

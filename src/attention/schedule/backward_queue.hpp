@@ -32,7 +32,25 @@ struct BackwardTiling {
   int cached_queries;  ///< Rows that stay in the cache together, with their gradients.
   /// Steps by which an item must trail the one before it in its chain, so as not to wait for it.
   int lag;
-  int run_tiles;  ///< The most that one sum may take (runtime/long_runs.hpp).
+  int run_tiles;      ///< The most that one sum may take (runtime/long_runs.hpp).
+  bool wraps = true;  ///< Whether an item may start in the middle of its tiles.
+};
+
+/// What a block of keys does at a tile of queries, under a custom mask.
+class Visit {
+ public:
+  /// Nothing at all.
+  Visit() = default;
+  PAGEWARP_HOST_DEVICE Visit(int rank, bool is_full) : code_(2 * rank + (is_full ? 3 : 2)) {}
+
+  PAGEWARP_HOST_DEVICE bool happens() const { return code_ != 0; }
+  /// How many blocks before this one add to the tile's gradient.
+  PAGEWARP_HOST_DEVICE int rank() const { return (code_ >> 1) - 1; }
+  /// Whether every query sees every key.
+  PAGEWARP_HOST_DEVICE bool is_full() const { return (code_ & 1) != 0; }
+
+ private:
+  int code_ = 0;
 };
 
 struct BackwardItem {
@@ -48,6 +66,7 @@ struct BackwardItem {
   bool is_first_run;
   bool is_last_run;
   Range unmasked_tiles;  ///< Those in which every query sees every key of the block.
+  const Visit* visits;   ///< By tile, under a custom mask. Null for none.
 
   PAGEWARP_HOST_DEVICE bool is_work() const { return !tiles.empty(); }
   PAGEWARP_HOST_DEVICE int steps() const { return run_tiles * heads.size(); }
@@ -126,7 +145,9 @@ PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
 
   const int64_t even = batch_steps / (int64_t{kItemsPerWorker} * tiling.workers);
   const int limit = even < kMostSteps ? greater(static_cast<int>(even), kLeastSteps) : kMostSteps;
-  const int heads = clamped(limit / load.most_tiles, 1, problem.group.value());
+  // The heads of an item visit the same tiles.
+  const int most_heads = problem.custom.differs_by_head() ? 1 : problem.group.value();
+  const int heads = clamped(limit / load.most_tiles, 1, most_heads);
   const int parts = ceil_div(problem.group.value(), heads);
   return {sequence,
           Candidate::class_of(load.most_tiles * heads),
@@ -170,7 +191,7 @@ PAGEWARP_HOST_DEVICE BackwardItem backward_item_for_work_id(const Problem& probl
 
   item.tiles = tiles_seeing(problem, tiling, sequence, item.first_key);
   item.first_tile = item.tiles.end - 1;
-  if (problem.mask.left != Mask::kUnbounded) {
+  if (problem.mask.left != Mask::kUnbounded && tiling.wraps) {
     const int later_tiles = ceil_div(sequence.queries.length, tiling.queries) - item.tiles.end;
     const int back = (load.most_tiles - later_tiles % load.most_tiles) % load.most_tiles;
     if (back < item.tiles.size()) item.first_tile -= back;

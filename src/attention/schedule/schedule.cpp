@@ -14,8 +14,10 @@ constexpr int64_t kStateBudget = 63 * kMiB;
 /// The part of it that a prefix may take. The rest is what stream-K needs at the widest head.
 constexpr int64_t kPrefixBudget = 24 * kMiB;
 
-/// Enough for one sequence to fill a GPU, without a second round on 128 SMs or more.
-constexpr int kSegmentsOfAllHeads = 128;
+/// Under batch invariance. A fold costs prefill about as much as 128 keys do, and longer segments
+/// would leave the ranges of a long decode uneven.
+constexpr int kShortestSegmentKeys = 512;
+constexpr int kLongestSegmentKeys = 8192;
 
 int states_in(int64_t bytes, const Problem& problem) {
   return static_cast<int>(bytes / static_cast<int64_t>(sizeof(float)) / state_floats(problem));
@@ -95,6 +97,11 @@ bool expects_equal_queries(const Problem& problem) {
 Schedule make_schedule(const Problem& problem, const Tiling& tiling, int clusters) {
   Schedule schedule = Schedule::of(tiling, choose_route(problem, tiling));
   schedule.clusters = clusters;
+  const auto blocks_of = [&](int keys) {
+    return problem.batch_invariant ? clamped(keys / tiling.keys, 1, tiling.longest_segment)
+                                   : tiling.longest_segment;
+  };
+  schedule.segments = {blocks_of(kShortestSegmentKeys), blocks_of(kLongestSegmentKeys)};
   if (tiling.splits_per_block > 0) {
     const int sequences = problem.prefix.is_this_pass ? 1 : std::max(problem.batch, 1);
     const int64_t tiles = int64_t{sequences} * schedule.in_head_groups(problem.k.heads);
@@ -112,12 +119,8 @@ Schedule make_schedule(const Problem& problem, const Tiling& tiling, int cluster
     schedule.split_states = std::min(possible_rows(problem), tiling.rows);
     schedule.region_states = 2 * schedule.split_states;
     if (problem.batch_invariant) {
-      // These decide bits, so they follow from the widths and heads alone.
-      schedule.most_segments = std::max(kSegmentsOfAllHeads / problem.k.heads, 1);
-      schedule.segment_states = budget / kMaxSms - tiling.rows;
-      schedule.region_states =
-          schedule.split_states +
-          std::min(schedule.segment_states, schedule.most_segments * schedule.split_states);
+      const int segments = schedule.segments.index_of(problem.keys.capacity / tiling.keys) + 1;
+      schedule.region_states = std::min(budget / kMaxSms, segments * schedule.split_states);
     }
   }
   const int all_regions = kMaxSms * schedule.region_states;

@@ -19,6 +19,7 @@
 
 #include "attention/problem/problem.hpp"
 #include "attention/problem/sequence.hpp"
+#include "attention/schedule/segments.hpp"
 #include "runtime/max_sms.hpp"
 
 namespace pagewarp {
@@ -35,6 +36,8 @@ struct Tiling {
   int head_group = 1;
   /// The splits that a merge folds in the time of one block, or 0 to take merges as free.
   int splits_per_block = 0;
+  /// The most blocks that the back end may add up in one go.
+  int longest_segment = 1 << 24;
 
   PAGEWARP_HOST_DEVICE int cluster_rows() const { return cluster_size * rows; }
 };
@@ -66,6 +69,7 @@ struct Schedule {
   Route route;
   Divisor block_keys;  ///< The tiling's, for quick division.
   Divisor cluster_rows;
+  Segments segments;
   int head_group_log2;
   float split_cost;  ///< In blocks, over stream-K's tiles. See `StreamKRange`.
 
@@ -77,9 +81,7 @@ struct Schedule {
   int queue_states;     ///< The first of the tile queue's.
   int states;
 
-  int segment_states;  ///< Under batch invariance, the room for all of one tile's segments.
-  int most_segments;   ///< Of a tile.
-  int queue_splits;    ///< Work ids that may be splits.
+  int queue_splits;  ///< Work ids that may be splits.
   LastRound last_round;
 
   /// One that can measure sequences, but has no clusters and no states yet.

@@ -10,10 +10,9 @@
 // each edge, so the workspace does not grow with the lengths. Every cluster can work out its range,
 // and where its states go, from the total of blocks alone: nothing is counted or exchanged.
 //
-// Under batch invariance the cuts must not depend on the ranges. A tile is then always cut into the
-// same segments, by its own length, and their states are always folded from left to right. The
-// cluster that has the first segment folds as it goes; the merge carries on with those of later
-// clusters.
+// Under batch invariance a tile may be cut only between its segments (segments.hpp), whose states
+// are always folded from left to right. The cluster in whose range it opens folds as it goes. Every
+// later segment is a split of its own, and goes to the range in which it begins.
 #pragma once
 
 #include <cmath>
@@ -23,9 +22,6 @@
 #include "attention/schedule/work_item.hpp"
 
 namespace pagewarp {
-
-/// Shorter segments would spend more on folding than they gain.
-inline constexpr int kMinSegmentBlocks = 4;
 
 /// The stream-K blocks of a sequence, for each head group.
 struct StreamKLoad {
@@ -132,9 +128,8 @@ class StreamKIterator {
         iterator.block_ - (range.index - iterator.opener_ - 1) * iterator.quota_;
 
     // What cannot be cut belongs to the range in which it begins.
-    const int segment = iterator.segment_blocks(problem, schedule, sequence, blocks);
-    if (segment > 1) {
-      const int cut = lesser(ceil_div(iterator.block_, segment) * segment, blocks);
+    if (iterator.block_ > 0 && !iterator.cuts_anywhere(problem, schedule, sequence)) [[unlikely]] {
+      const int cut = iterator.next_cut(problem, schedule, sequence, blocks, iterator.block_);
       iterator.move_to(problem, schedule, cut, blocks, load.later_tiles);
     }
     return iterator;
@@ -154,17 +149,18 @@ class StreamKIterator {
                           tile_ * schedule.tiling.cluster_rows(), rank);
     const StreamKLoad load = StreamKLoad::of(problem, schedule, sequence);
     const int blocks = tile_ == 0 ? load.blocks : load.later_blocks;
-    const int segment = segment_blocks(problem, schedule, sequence, blocks);
     const int within_range = static_cast<int>(room_ < blocks ? room_ : blocks);
-    const int wanted = segment > 1 ? segment : within_range;
-    const Range part{block_, lesser(block_ + wanted, blocks)};
+    Range part{block_, lesser(block_ + within_range, blocks)};
+    if (!cuts_anywhere(problem, schedule, sequence)) [[unlikely]] {
+      part.end = next_cut(problem, schedule, sequence, blocks, block_ + 1);
+    }
 
     if (part.size() < blocks) {
       Crossing& crossing = opener_ == range_ ? edges.leaving : edges.entering;
       if (rank != 0) {
         item.prior_state = kNoState;  // No row is in use, and each split writes the same padding.
-      } else if (problem.batch_invariant) {
-        place_segment(problem, schedule, item, part, segment, crossing);
+      } else if (problem.batch_invariant) [[unlikely]] {
+        place_segment(problem, schedule, item, part, crossing);
       } else {
         place_split(problem, schedule, item, part, crossing);
       }
@@ -180,14 +176,48 @@ class StreamKIterator {
     return opener_ * schedule.tiling.head_group + head_in_group_;
   }
 
-  /// The distance between the places where the current tile, of `blocks`, may be cut.
-  PAGEWARP_HOST_DEVICE int segment_blocks(const Problem& problem, const Schedule& schedule,
-                                          const Sequence& sequence, int blocks) const {
+  /// That of its opener's region. The regions of one head's ranges lie side by side.
+  PAGEWARP_HOST_DEVICE int first_state_of_tile(const Schedule& schedule) const {
+    const int region = head_in_group_ * schedule.in_head_groups(schedule.clusters) + opener_;
+    return schedule.stream_k_states + region * schedule.region_states;
+  }
+
+  /// The range that holds `block` of the current tile, counted from its opener.
+  PAGEWARP_HOST_DEVICE int range_of(int block) const {
+    return block < opener_blocks_ ? 0 : 1 + (block - opener_blocks_) / quota_;
+  }
+
+  PAGEWARP_HOST_DEVICE bool may_split(const Problem& problem, const Schedule& schedule,
+                                      const Sequence& sequence) const {
     const int rows = sequence.used_rows(problem);
-    if (tile_ > 0 || rows == 0 || rows > schedule.tiling.rows) return blocks;
-    if (!problem.batch_invariant) return 1;
-    const int segments = lesser(schedule.most_segments, schedule.segment_states / rows);
-    return greater(ceil_div(blocks, segments), kMinSegmentBlocks);
+    return tile_ == 0 && rows > 0 && rows <= schedule.tiling.rows;
+  }
+
+  PAGEWARP_HOST_DEVICE bool cuts_anywhere(const Problem& problem, const Schedule& schedule,
+                                          const Sequence& sequence) const {
+    return !problem.batch_invariant && may_split(problem, schedule, sequence);
+  }
+
+  /// The segments of a tile of `blocks` that are splits of their own: those that begin past its
+  /// opener's range, or the last of them that there is room for. A tile has the regions of all its
+  /// ranges but the last, where the next may open.
+  PAGEWARP_HOST_DEVICE Range split_segments(const Schedule& schedule, Range blocks,
+                                            int rows) const {
+    const int end = schedule.segments.index_of(blocks.end - 1) + 1;
+    const int room = range_of(blocks.size() - 1) * schedule.region_states / rows;
+    const int openers_last = blocks.begin + lesser(opener_blocks_, blocks.size()) - 1;
+    return {greater(schedule.segments.index_of(openers_last) + 1, end - greater(room - 1, 0)), end};
+  }
+
+  /// The first place from `block` on where a tile is cut that cannot be cut anywhere, or its end.
+  PAGEWARP_HOST_DEVICE int next_cut(const Problem& problem, const Schedule& schedule,
+                                    const Sequence& sequence, int blocks, int block) const {
+    if (!problem.batch_invariant || !may_split(problem, schedule, sequence)) return blocks;
+    const int first = schedule.blocks_of(sequence.live_keys(problem)).begin;
+    const Range splits =
+        split_segments(schedule, {first, first + blocks}, sequence.used_rows(problem));
+    const int segment = greater(schedule.segments.index_of(first + block - 1) + 1, splits.begin);
+    return lesser(schedule.segments.first_block(segment) - first, blocks);
   }
 
   /// Goes on to `block` of the current tile, or to the next tile if that is its end.
@@ -211,10 +241,8 @@ class StreamKIterator {
   /// by side, and no two tiles meet.
   PAGEWARP_HOST_DEVICE void place_split(const Problem& problem, const Schedule& schedule,
                                         WorkItem& item, Range part, Crossing& crossing) const {
-    const int first_slot =
-        2 * (head_in_group_ * schedule.in_head_groups(schedule.clusters) + opener_);
-    const int first_state = schedule.stream_k_states + first_slot * schedule.split_states;
-    const int splits = 1 + ranges_over(item.blocks.size() - opener_blocks_);
+    const int first_state = first_state_of_tile(schedule);
+    const int splits = 1 + range_of(item.blocks.size() - 1);
     crossing = {{splits, first_state, schedule.split_states,
                  item.reserved_tile(problem, schedule.tiling), item},
                 opening_cluster(schedule),
@@ -223,31 +251,32 @@ class StreamKIterator {
     item.result_state = first_state + (range_ - opener_) * schedule.split_states;
   }
 
-  /// A cluster's region holds its running fold, then the segments of the tile that it leaves open.
+  /// The opener's state comes first, and then one for each of `split_segments`.
   PAGEWARP_HOST_DEVICE void place_segment(const Problem& problem, const Schedule& schedule,
-                                          WorkItem& item, Range part, int segment,
-                                          Crossing& crossing) const {
+                                          WorkItem& item, Range part, Crossing& crossing) const {
+    // The GPU's scheduler warp has no registers to hold the item here, so it reads it back.
+    asm volatile("" ::: "memory");
     const int rows = item.used_rows(problem);
-    const int running =
-        schedule.stream_k_states + opening_cluster(schedule) * schedule.region_states;
-    const int first_segment = running + schedule.split_states;
-    const int own = part.begin / segment;
-    const int openers_last = (opener_blocks_ - 1) / segment;
-    const int last = (item.blocks.size() - 1) / segment;
+    const int first_state = first_state_of_tile(schedule);
+    const Range splits = split_segments(schedule, item.blocks, rows);
+    crossing = {
+        {1 + splits.size(), first_state, rows, item.reserved_tile(problem, schedule.tiling), item},
+        opening_cluster(schedule),
+        0};
+    const int own = schedule.segments.index_of(item.blocks.begin + part.begin);
+    item.result_state = first_state + greater(own - splits.begin + 1, 0) * rows;
+    crossing.ranges = 1 + ranges_with(schedule.segments, splits, item.blocks.begin);
+  }
 
-    if (own > 0 && own <= openers_last) item.prior_state = running;
-    if (own >= openers_last && last > openers_last) {
-      const int splits = last - openers_last + 1;
-      // Where segments are longer than ranges, some ranges hold the start of none.
-      const int ranges = lesser(splits, 1 + ranges_over(last * segment + 1 - opener_blocks_));
-      crossing = {{splits, first_segment + openers_last * rows, rows,
-                   item.reserved_tile(problem, schedule.tiling), item},
-                  opening_cluster(schedule),
-                  ranges};
-      item.result_state = first_segment + own * rows;
-    } else if (own < last) {
-      item.result_state = running;
-    }
+  /// How many ranges hold the start of one of `splits`, in a tile that begins at `first_block`.
+  PAGEWARP_HOST_DEVICE int ranges_with(const Segments& segments, Range splits,
+                                       int first_block) const {
+    // Up to this segment no range is passed over. Later ones each have a range to themselves.
+    const int first_long =
+        greater(segments.first_longer_than(quota_, splits.end - 1), splits.begin);
+    const int from = segments.first_block(splits.begin);
+    const int in_range = (from - first_block - opener_blocks_) % quota_;
+    return (in_range + segments.first_block(first_long) - from) / quota_ + splits.end - first_long;
   }
 
   int64_t room_;  ///< Blocks from here to the range's end.

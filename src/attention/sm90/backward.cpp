@@ -8,15 +8,8 @@
 namespace pagewarp::gpu {
 namespace {
 
-int shape_index(const Problem& problem) {
-  const bwd::Shape& widest = bwd::kShapes.back();
-  if (!widest.serves(problem)) {
-    const bool of_keys = problem.k.width > widest.head_dim;
-    refuse(of_keys ? "k" : "v", " has head dimension ", (of_keys ? problem.k : problem.v).width,
-           ", which has no backward pass on a GPU; expected at most ", widest.head_dim);
-  }
-  return narrowest_shape(bwd::kShapes, problem);
-}
+static_assert(bwd::kShapes.back().head_dim == kMaxBackwardHeadDim &&
+              bwd::kShapes.back().value_dim == kMaxBackwardHeadDim);
 
 BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
                              const Hardware& hardware, int margin) {
@@ -27,39 +20,44 @@ BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
   // A sum reaches L2, and its count the next block, in under this many steps. Unordered sums gain
   // from it too, up to 5% under a causal mask.
   constexpr int kLag = 3;
-  const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.head_dim;
+  const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.key_columns();
   return {.keys = bwd::kBlockKeys,
           .queries = shape.tile_queries,
           .workers = (hardware.sms - margin) / shape.cluster_size(),
           .cached_queries = hardware.common_l2_bytes() / row_bytes,
           .lag = kLag,
-          .run_tiles = shape.run_tiles(problem)};
+          .run_tiles = shape.run_tiles(problem),
+          .wraps = shape.calls != bwd::Serves::flex};
 }
 
 }  // namespace
 
 size_t backward_workspace_bytes(const Problem& problem) {
-  return bwd::Scratch{}.place(nullptr, problem, bwd::kShapes.at(shape_index(problem)));
+  return bwd::Scratch{}.place(nullptr, problem,
+                              bwd::kShapes.at(narrowest_shape(bwd::kShapes, problem)));
 }
 
 void backward(const BackwardProblem& problem, const Launch& launch) {
-  if (problem.is_flex()) refuse("mask, alibi_slopes or dropout is given; expected none on a GPU");
   const Hardware hardware = hardware_for(launch);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
 
-  const int index = shape_index(problem);
+  const int index = narrowest_shape(bwd::kShapes, problem);
   const bwd::Shape& shape = bwd::kShapes.at(index);
   bwd::Call call{.problem = problem,
                  .logits = LogitMap::of(problem.scale, problem.softcap),
                  .shape = index,
                  .tiling = choose_tiling(problem, shape, hardware, launch.sm_margin),
-                 .scratch = {}};
+                 .scratch = {},
+                 .first_column = 0};
   call.scratch.place(launch.workspace, problem, shape);
 
-  bwd::launch_prepare(call, stream);
-  if (problem.q.has_rows() && problem.k.has_rows()) {
-    (problem.dtype == DType::bfloat16 ? bwd::launch_bfloat16 : bwd::launch_float16)(call, stream);
+  bwd::launch_visits(call, stream);
+  for (; call.first_column < shape.head_dim; call.first_column += bwd::kPassColumns) {
+    bwd::launch_prepare(call, stream);
+    if (problem.q.has_rows() && problem.k.has_rows()) {
+      (problem.dtype == DType::bfloat16 ? bwd::launch_bfloat16 : bwd::launch_float16)(call, stream);
+    }
   }
   bwd::launch_finish(call, stream);
 }

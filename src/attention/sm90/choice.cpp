@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <limits>
 #include <numeric>
 
 #include "attention/problem/sequence.hpp"
@@ -10,6 +11,8 @@
 #include "attention/sm90/decode/shapes.hpp"
 #include "attention/sm90/general/shapes.hpp"
 #include "attention/sm90/narrowest_shape.hpp"
+#include "attention/sm90/single/shape.hpp"
+#include "runtime/long_runs.hpp"
 
 namespace pagewarp::gpu::fwd {
 namespace {
@@ -50,6 +53,8 @@ bool tiles_pair_up(const Problem& problem, const general::Shape& shape) {
 bool clusters_pay(const Problem& problem, const general::Shape& shape) {
   const int64_t rows = problem.q.tokens() * problem.group.value();
   const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
+  // A pair of tiles would walk the blocks of either, which costs more than shared loads save.
+  if (problem.custom) return false;
   // The widest heads have tiles of only 64 rows, and loads that cost as much as the products.
   if (shape.splits_columns()) return rows > int64_t{shape.tile_rows()} * sequences;
   return rows / shape.tile_rows() >= int64_t{kMinTilesForClusters} * sequences ||
@@ -92,10 +97,14 @@ struct Row {
 
 Row general_row(const Problem& problem) {
   const int index = narrowest_shape(general::kShapes, problem, [&](const general::Shape& shape) {
-    return shape.timing == general::Serves::any_keys || has_late_keys(problem, shape);
+    return shape.calls != general::Serves::late_keys || has_late_keys(problem, shape);
   });
   const general::Shape& shape = general::kShapes.at(index);
-  return {Kernel::general, index, {.rows = shape.tile_rows(), .keys = shape.block_keys}};
+  return {Kernel::general,
+          index,
+          {.rows = shape.tile_rows(),
+           .keys = shape.block_keys,
+           .longest_segment = run_steps(problem.dtype == DType::bfloat16, shape.block_keys)}};
 }
 
 Row row_for(const Problem& problem) {
@@ -132,12 +141,28 @@ std::string describe_work(const Choice& choice) {
   if (shape.form == general::Form::fp8) work += over_fp8;
   if (shape.form == general::Form::fp8_latent) work += " over an FP8 latent cache";
   if (shape.form == general::Form::latent) work += " over a latent cache";
+  if (shape.is_flex()) work += " with a custom mask, ALiBi or dropout";
   return work + widths(shape.head_dim, shape.value_dim);
 }
 
 }  // namespace
 
-int prefix_block_keys(const Problem& problem) { return general_row(problem).tiling.keys; }
+int prefix_block_keys(const Problem& problem) {
+  // The second pass's start costs about as much as reading this from HBM.
+  constexpr int64_t kLeastSavedBytes = int64_t{128} << 20;
+  const int64_t key_bytes =
+      int64_t{problem.k.heads} * (problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2);
+  const int64_t saved_keys = int64_t{problem.batch - 1} * problem.prefix.promised;
+  const bool pays = saved_keys > (kLeastSavedBytes - 1) / std::max<int64_t>(key_bytes, 1);
+  return pays ? general_row(problem).tiling.keys : std::numeric_limits<int>::max();
+}
+
+int list_capacity(const Problem& problem) {
+  // Batch invariance needs the blocks in their own order.
+  if (!problem.custom || problem.batch_invariant) return 0;
+  const int keys = std::min(problem.custom.keys, problem.keys.capacity);
+  return std::max(ceil_div(keys, general_row(problem).tiling.keys), 1);
+}
 
 size_t most_state_bytes(const Problem& problem) {
   size_t bytes = 0;
@@ -154,6 +179,11 @@ size_t most_state_bytes(const Problem& problem) {
   make_room_for(kMaxTokens);
   if (problem.prefix.tree != nullptr) make_room_for(1);
   return bytes;
+}
+
+bool folds_write(const Problem& problem, const CacheWrite& write) {
+  return single::serves(problem) && write.tokens <= single::kMaxNewTokens &&
+         problem.k.tokens() <= INT32_MAX;
 }
 
 Cascade cascade_for(const Problem& problem, const Choice& choice) {
@@ -177,7 +207,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
                        ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.cluster_size);
-  return {.kernel = kernel,
+  return {.kernel = single::serves(problem) ? Kernel::single : kernel,
           .shape = shape,
           .path = box_rows > 0 ? LoadPath::tma : gather,
           .box_rows = box_rows,
@@ -189,6 +219,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
 
 std::string describe(const Choice& choice) {
   using std::to_string;
+  if (choice.kernel == Kernel::single) return "mma.sync decode of one sequence, direct loads";
   const Tiling& tiling = choice.schedule.tiling;
   std::string text = "wgmma " + describe_work(choice) + ", tiles of " + to_string(tiling.rows) +
                      " x " + to_string(tiling.keys) + ", ";

@@ -5,18 +5,23 @@
 #include "attention/sm90/decode/launch.hpp"
 #include "attention/sm90/general/launch.hpp"
 #include "attention/sm90/planner/device_plan.hpp"
+#include "attention/sm90/single/launch.hpp"
 #include "runtime/cuda.hpp"
-#include "runtime/refuse.hpp"
 
 namespace pagewarp::gpu {
 namespace {
 
-void attend(const fwd::Call& call) {
+void attend(const fwd::Call& call, const CacheWrite& write) {
   using namespace fwd;
   const bool decodes = call.choice.kernel == Kernel::decode;
   const Cascade cascade = cascade_for(call.problem, call.choice);
-  if (call.problem.fp8_queries) {
+  if (call.choice.kernel == Kernel::single) {
+    single::launch(call, write);
+  } else if (call.problem.fp8_queries) {
     decodes ? decode::launch_float8(call, cascade) : general::launch_float8(call);
+  } else if (call.problem.is_flex()) {
+    call.problem.dtype == DType::bfloat16 ? general::launch_flex_bfloat16(call)
+                                          : general::launch_flex_float16(call);
   } else if (call.problem.dtype == DType::bfloat16) {
     decodes ? decode::launch_bfloat16(call, cascade) : general::launch_bfloat16(call);
   } else {
@@ -39,21 +44,20 @@ void find_prefixes(const Problem& problem, PrefixTree* tree, const Launch& launc
 }
 
 size_t forward_workspace_bytes(const Problem& problem) {
-  return DevicePlan::bytes(problem, fwd::most_state_bytes(problem));
+  return DevicePlan::bytes(problem, fwd::most_state_bytes(problem), fwd::list_capacity(problem));
 }
 
-void forward(const Problem& problem, const Launch& launch) {
-  if (problem.is_flex()) refuse("mask, alibi_slopes or dropout is given; expected none on a GPU");
+void forward(const Problem& problem, const Launch& launch, const CacheWrite& write) {
   const Hardware hardware = hardware_for(launch);
   const CurrentDevice current(launch.device);
   auto* stream = static_cast<cudaStream_t>(launch.stream);
-  const DevicePlan plan = DevicePlan::in(launch.workspace, problem);
+  const DevicePlan plan = DevicePlan::in(launch.workspace, problem, fwd::list_capacity(problem));
 
   for_each_pass(problem, fwd::prefix_block_keys(problem), [&](const Problem& pass) {
     const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin, submission_to(stream));
     const Schedule& schedule = choice.schedule;
     if (schedule.route != Route::stream_k) launch_queue_planner(pass, schedule, plan, stream);
-    attend({pass, choice, plan, stream});
+    attend({pass, choice, plan, stream}, write);
     if (schedule.may_split() && choice.merger == fwd::Merger::kernel) {
       launch_merges(pass, schedule, plan, stream);
     }

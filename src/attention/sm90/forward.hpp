@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "attention/problem/cache_write.hpp"
 #include "attention/problem/problem.hpp"
 #include "runtime/launch.hpp"
 
@@ -20,8 +21,9 @@ void find_prefixes(const Problem& problem, PrefixTree* tree, const Launch& launc
 size_t forward_workspace_bytes(const Problem& problem);
 
 /// Enqueues the planner and the kernel. Refuses a GPU that is not Hopper, and a margin that leaves
-/// no SM. The problem is float16 or bfloat16 and has at least one row.
-void forward(const Problem& problem, const Launch& launch);
+/// no SM. The problem is float16 or bfloat16 and has at least one row. `write` is one that
+/// `fwd::folds_write` has accepted.
+void forward(const Problem& problem, const Launch& launch, const CacheWrite& write = {});
 
 std::string describe_forward(const Problem& problem, const Launch& launch);
 

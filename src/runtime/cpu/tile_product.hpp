@@ -113,7 +113,9 @@ class TileProduct {
   Finish finish_;
 };
 
-template <class Machine, int kSlice = 16, class Finish>
+inline constexpr int kSliceTerms = 16;
+
+template <class Machine, int kSlice = kSliceTerms, class Finish>
 void multiply(LeftOperand a, Tile b, ProductShape shape, Finish finish) {
   TileProduct<Machine, kSlice, Finish>(a, b, shape, finish).run();
 }

@@ -13,6 +13,8 @@ struct NamedBarriers {
     /// Where consumers synchronise among themselves. If several warpgroups do so separately, each
     /// adds its index.
     kConsumerSync = kPingPong + kPingPongConsumers,
+    /// Plus a consumer's index, in a kernel whose consumers also meet at `kConsumerSync`.
+    kOwnSync = kConsumerSync + 1,
   };
 };
 

@@ -19,13 +19,9 @@ uint64_t mix(uint64_t first, uint64_t second) {
 
 Trace fold(const Trace& earlier, const Trace& later) {
   require(earlier.row == later.row, "the states of two rows are folded");
-  Trace both{earlier.row, {earlier.keys.begin, later.keys.end}, mix(earlier.tree, later.tree)};
-  if (earlier.keys.empty() || later.keys.empty()) {
-    both.keys = earlier.keys.empty() ? later.keys : earlier.keys;
-  } else {
-    require(earlier.keys.end == later.keys.begin, "a fold skips, repeats or reorders keys");
-  }
-  return both;
+  if (earlier.keys.empty() || later.keys.empty()) return earlier.keys.empty() ? later : earlier;
+  require(earlier.keys.end == later.keys.begin, "a fold skips, repeats or reorders keys");
+  return {earlier.row, {earlier.keys.begin, later.keys.end}, mix(earlier.tree, later.tree)};
 }
 
 bool walk_together(const WorkItem& a, const WorkItem& b) {
@@ -142,14 +138,17 @@ void Simulation::run_item(const WorkItem& item) {
   for (int row = 0; row < item.reserved_tile(problem, tiling).end; ++row) {
     Trace trace{.row = item.query(problem, row) - problem.q.data};
     if (row < item.used_rows(problem)) {
-      const Range seen = item.visible(problem, row);
-      const Range keys{greater(seen.begin, item.blocks.begin * tiling.keys),
-                       lesser(seen.end, item.blocks.end * tiling.keys)};
-      if (!keys.empty()) {
-        require(live.begin <= keys.begin && keys.end <= live.end, "a key is seen but not loaded");
-        trace = {trace.row, keys, mix(keys.begin, keys.end)};
-      }
       if (item.prior_state != kNoState) trace = fold(read(item.prior_state + row), trace);
+      const Range seen = item.visible(problem, row);
+      for (Range rest = item.blocks; !rest.empty();) {
+        const Range blocks = plan_->schedule().segments.front_of(rest);
+        rest.begin = blocks.end;
+        const Range keys{greater(seen.begin, blocks.begin * tiling.keys),
+                         lesser(seen.end, blocks.end * tiling.keys)};
+        if (keys.empty()) continue;
+        require(live.begin <= keys.begin && keys.end <= live.end, "a key is seen but not loaded");
+        trace = fold(trace, {trace.row, keys, mix(keys.begin, keys.end)});
+      }
     }
     deliver(item, row, trace);
   }

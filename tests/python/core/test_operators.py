@@ -137,7 +137,12 @@ def flexing(case):
         drawn = MaskSpec(bitmaps="").draw(((3, 16),), 4, 3, 16, seed=0).to(device)
         flex = dict(zip(mask.ARGUMENTS, mask.as_arguments(drawn), strict=True))
         flex |= {"alibi_slopes": torch.full((4,), 0.25, device=device), "dropout": 0.5}
-        return case(device) | flex | {"dropout_seed": torch.tensor([7], device=device)}
+        given = case(device) | flex | {"dropout_seed": torch.tensor([7], device=device)}
+        if case is differentiating:  # A mask takes more.
+            query = ops.flex_attention_backward_workspace_bytes
+            size = query(*arguments_for(query, given))
+            given["workspace"] = given["workspace"].new_zeros(size // 4 + 1)
+        return given
 
     return with_flex
 

@@ -20,6 +20,7 @@ from support.reference import Expected, Flex, as_rows, expect
 # The (key, value) widths that have a GPU kernel. Every other pair is padded up to one of them.
 KERNEL_WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 DESCALES = "q_descale", "k_descale", "v_descale"
+LEAST_SAVED_BYTES = 128 << 20  # For a GPU to give `shared_prefix_len` a pass of its own.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,28 @@ class Case:
         prefix = self.shared_prefix_len
         told = [n for n, (q, k) in enumerate(self.lengths) if prefix and q and k - q >= prefix]
         return sorted([*self.families, *[(told, prefix)] * bool(told)], key=lambda pair: pair[1])
+
+    def can_share(self):
+        """Whether `shared_prefix_len` holds a block of any kernel, and no option is in its way."""
+        obstacles = self.window[0] >= 0, self.chunk, self.left_pad, self.descales == "entries"
+        is_flex = self.mask or self.alibi or self.dropout
+        is_alike = not (any(obstacles) or self.batch_invariant or self.blocks or is_flex)
+        return is_alike and self.shared_prefix_len >= 128 and len(self.lengths) > 1
+
+    def worth_sharing(self):
+        """With enough sequences of no keys, before the last one, for a GPU to share the prefix."""
+        columns = self.widths[0] if self.latent else sum(self.widths)
+        prefix_bytes = self.shared_prefix_len * self.heads[1] * columns * (1 if self.fp8 else 2)
+        missing = 1 + math.ceil(LEAST_SAVED_BYTES / prefix_bytes) - len(self.lengths)
+        if missing <= 0:
+            return self
+        counts, hint = [queries for queries, _ in self.lengths], self.max_seqlen_q
+        rows = sum(counts) + self.spare * (len(counts) + 1)
+        if self.queries == "packed" and not hint and rows > len(counts):
+            hint = rows  # With fewer rows than sequences, the batch would pass for one of decoding.
+        empty = max(counts) if self.queries == "dense" else 0, 0
+        lengths = *self.lengths[:-1], *[empty] * missing, self.lengths[-1]
+        return replace(self, lengths=lengths, max_seqlen_q=hint)
 
     def draw(self, device, dtype):
         """Random q, k and v with the sequences one after another. The layout has no part in it."""
@@ -141,9 +164,14 @@ class Case:
 
 
 class Call:
-    """The arguments of `pagewarp.attention` for a case, with `values` or random q, k and v."""
+    """The arguments of `pagewarp.attention` for a case, with `values` or random q, k and v.
+
+    On a GPU, a case with a prefix to share is padded until it takes both passes.
+    """
 
     def __init__(self, case, device, dtype=torch.bfloat16, values=None, sinks=None):
+        if device == "cuda" and case.can_share():
+            case = case.worth_sharing()
         self.case, self.device, self.dtype = case, device, dtype
         self.values = values or case.draw(device, dtype)
         self.query_counts, self.key_counts = map(list, zip(*case.lengths, strict=True))
@@ -179,6 +207,8 @@ class Call:
             self.pass_blocks(case.draw_blocks(device), case.blocks[0])
         if case.latent in ("slices", "separate"):
             self._split_latent()
+        if device == "cuda" and case.shared_prefix_len:
+            assert ("on the shared prefix" in self.describe()) == case.can_share()
 
     def pass_tree(self, words):
         """`words` has a tensor for each sequence."""

@@ -39,6 +39,16 @@ def test_a_padded_batch_is_right(script, device):
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
 
 
+def test_a_promised_prefix_is_right(script, device):
+    points = script.promised(script.Sequences(2, 1, 200), 128, device)
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
+def test_merges_are_right(script, device):
+    points = script.merges(device, 20, 40)
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
 def test_latent_batches_are_right(script, device):
     points = script.latent_batches(16, (1, 3), device, keys=100)
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2

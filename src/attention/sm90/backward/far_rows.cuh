@@ -6,6 +6,7 @@
 
 #include "attention/sm90/backward/launch.hpp"
 #include "attention/sm90/backward/rows.cuh"
+#include "attention/sm90/flex/alibi.cuh"
 #include "pagewarp/device/fragment.cuh"
 #include "runtime/sm90/collectives.cuh"
 
@@ -48,13 +49,13 @@ struct Peak {
 };
 
 /// The whole warp makes the call. The result is of no use unless `wanted`.
-template <class T>
+template <class T, bool kFlex>
 PAGEWARP_DEVICE Peak find_peak(const Call& call, const RowPlace& place, bool wanted) {
   constexpr int kKeys = kWarpThreads / kQuadThreads;
   const BackwardProblem& problem = call.problem;
   const Sequence own = sequence_at(problem, problem.queries, place.slot);
-  const Range seen =
-      problem.mask.visible(place.slot.token - own.queries.offset, own.queries.length, own.keys);
+  const int index = place.slot.token - own.queries.offset;
+  const Range seen = problem.mask.visible(index, own.queries.length, own.keys);
   const char* query = problem.q.row(place.slot, place.head);
 
   Peak peak;
@@ -71,8 +72,17 @@ PAGEWARP_DEVICE Peak find_peak(const Call& call, const RowPlace& place, bool wan
       const float2 scores = row_products<T>(
           query, problem.k.row(slot, problem.group.quotient(place.head)), problem.k.width);
       const auto add = [&](float score, int key) {
-        if (joins && seen.contains(key))
-          peak.join({__fmul_rn(score, call.logits.inner), 1}, call.logits);
+        if (!joins || !seen.contains(key)) return;
+        if (kFlex && problem.custom &&
+            (own.mask_row(problem, index, place.head).visible(key) & 1) == 0) {
+          return;
+        }
+        score = __fmul_rn(score, call.logits.inner);
+        if (kFlex && problem.alibi) {
+          score = flex::AlibiBias(problem, call.logits, own.entry, place.head)
+                      .added_to(score, static_cast<float>(own.position_of(index) - key));
+        }
+        peak.join({score, 1}, call.logits);
       };
       add(scores.x, first + 2 * place.lane);
       add(scores.y, first + 2 * place.lane + 1);

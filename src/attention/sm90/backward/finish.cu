@@ -40,13 +40,16 @@ PAGEWARP_DEVICE void finish_sink(const Call& call, int head) {
   }
 }
 
-/// Nothing has written the sums of a row that sees no key.
+/// Nothing has written the sums of a row that sees no key, or of a tile that no block visited.
 template <class T>
 PAGEWARP_DEVICE void finish_query(const FinishParams& params, const RowPlace& place) {
   const BackwardProblem& problem = params.problem;
   if (!place.exists) return;
-  const QueryStatus status = QueryStatus::at(problem, place.slot);
+  QueryStatus status = QueryStatus::at(problem, place.slot);
   const int64_t row = Scratch::row(problem.q, place.slot, place.head);
+  if (problem.custom && status.sees_keys) {
+    status.sees_keys = params.scratch.tile_adds[row - status.query % params.tiling.queries] > 0;
+  }
   const int in_slab = Scratch::sum_column(status.query, place.lane * kRunWidth);
   const auto pair = [&](float low, float high) {
     return ptx::pack<T>(low * problem.scale, high * problem.scale);

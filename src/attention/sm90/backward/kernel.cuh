@@ -31,8 +31,15 @@ PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
 template <class Config>
 PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared, int index) {
   if constexpr (Config::kClusterSize == 1) {
-    if (params.logits.shape == LogitMap::Shape::none && !uniform(params.scratch.has_far_rows())) {
+    const bool is_plain = params.logits.shape == LogitMap::Shape::none &&
+                          !(Config::kFlex && params.problem.alibi) &&
+                          !uniform(params.scratch.has_far_rows());
+    if (is_plain && !(Config::kFlex && params.problem.dropout)) {
       NarrowConsumer<Config, Logits::plain>(params, shared, index).run();
+    } else if (Config::kFlex && is_plain) {
+      if constexpr (Config::kFlex) {
+        NarrowConsumer<Config, Logits::dropped>(params, shared, index).run();
+      }
     } else {
       NarrowConsumer<Config, Logits::any>(params, shared, index).run();
     }
@@ -61,7 +68,7 @@ __global__ void __launch_bounds__(kRoles.threads(), 1)
     } else if (warp == kAdders) {
       Loader<Config>(params, shared).run();
     } else {
-      schedule_tiles(params, shared.queue, Config::kClusterSize);
+      schedule_tiles<Config>(params, shared.queue);
     }
   } else {
     ptx::grow_registers<kRoles.consumer_registers()>();

@@ -18,7 +18,9 @@ template <class Config>
 class KeySums {
   using T = typename Config::Element;
   static constexpr Shape kShape = Config::kShape;
-  static constexpr int kRowFloats = kShape.head_dim + kShape.value_dim;
+  static constexpr int kKeyColumns = kShape.key_columns();
+  static constexpr int kValueColumns = kShape.value_columns();
+  static constexpr int kRowFloats = kKeyColumns + kValueColumns;
 
  public:
   /// `first_row` is the consumer's first key within the block.
@@ -33,12 +35,13 @@ class KeySums {
     __syncwarp();
   }
 
-  PAGEWARP_DEVICE void write_keys(Accumulator<kShape.head_dim>& sums) const {
+  PAGEWARP_DEVICE void write_keys(Accumulator<kKeyColumns>& sums) const {
     write(sums, 0, params_.problem.grad_k, params_.problem.scale);
   }
 
-  PAGEWARP_DEVICE void write_values(Accumulator<kShape.value_dim>& sums) const {
-    write(sums, kShape.head_dim, params_.problem.grad_v, 1);
+  PAGEWARP_DEVICE void write_values(Accumulator<kValueColumns>& sums) const {
+    write(sums, kKeyColumns, params_.problem.grad_v,
+          Config::kFlex ? params_.problem.dropout.scale() : 1);
   }
 
   /// After the writes.
@@ -85,9 +88,9 @@ class KeySums {
         }
       }
       if (item_.closes_key_sums()) {
-        auto* runs =
-            reinterpret_cast<uint4*>(gradient.row(slot(row), item_.kv_head)) + lane % kQuadThreads;
-        const int width = live ? gradient.width - lane % kQuadThreads * kRunWidth : 0;
+        const int first_run = first_column<Config>(params_) / kRunWidth + lane % kQuadThreads;
+        auto* runs = reinterpret_cast<uint4*>(gradient.row(slot(row), item_.kv_head)) + first_run;
+        const int width = live ? gradient.width - first_run * kRunWidth : 0;
         PAGEWARP_UNROLL
         for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
           ptx::store_if(run * kRunWidth < width, runs + run, rounded_run<T>(sums, r, run, scale));

@@ -1,4 +1,4 @@
-// The three launches of a backward call, in order.
+// The launches of a backward call, in order.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,14 +10,18 @@
 
 namespace pagewarp::gpu::bwd {
 
-/// What all three are given.
+/// What they are all given.
 struct Call {
   BackwardProblem problem;
   LogitMap logits;
   int shape;  ///< Its row in `kShapes`.
   BackwardTiling tiling;
   Scratch scratch;
+  int first_column;  ///< Of the gradients, a multiple of `kPassColumns`.
 };
+
+/// Launches nothing without a custom mask.
+void launch_visits(const Call& call, cudaStream_t stream);
 
 /// Plans the tile queue, works out each query row's LSE and delta, clears the counts, and zeroes
 /// the gradients of keys that no item will visit.

@@ -49,22 +49,27 @@ class NarrowConsumer : Consumer<Config, kLogits> {
     const auto& statistics = shared_.statistics[step.stage];
     typename Base::Scores weights;
     typename Base::Scores gradient;
+    const auto bits = this->make_bits(step);
     ping_pong_.take_turn();
     auto scores_done = this->multiply_keys(weights, step);
     auto gradient_done = this->multiply_values(gradient, step);
     ping_pong_.pass_turn();
 
     scores_done.wait(ExceptNewest<1>{});
-    this->finish_scores(weights, step);
+    this->finish_scores(weights, step, bits);
     if (weighs_under_product()) exponentiate(weights, params_.logits, statistics.lse_log2);
     gradient_done.wait();
-    subtract_by_column(gradient, statistics.delta);
+    this->subtract_delta(gradient, step, bits);
     if (this->is_capped()) apply_tanh_slope(gradient, weights);
     this->wait_for_vacant_logits();  // Here it also keeps ptxas from holding every slope at once.
-    if (this->is_capped()) exponentiate(weights, params_.logits, statistics.lse_log2);
+    if (this->is_capped()) {
+      this->add_bias(weights, step);
+      exponentiate(weights, params_.logits, statistics.lse_log2);
+    }
     multiply_by(gradient, weights);
 
     weights_.round_from(weights);
+    this->drop(weights_, bits);
     grad_logits_.round_from(gradient);
     grad_logits_.store(this->own_logits());
     fence_tile_writes();
@@ -75,7 +80,7 @@ class NarrowConsumer : Consumer<Config, kLogits> {
   /// copy. For plain logits it is always true, but must stay a branch, or ptxas would move the wait
   /// for dP ahead of the exponentials.
   PAGEWARP_DEVICE bool weighs_under_product() const {
-    return kLogits == Logits::plain ? params_.logits.outer_log2 > 0 : !this->is_capped();
+    return kLogits == Logits::any ? !this->is_capped() : params_.logits.outer_log2 > 0;
   }
 
   /// Adds to dV and dK, and writes this consumer's part of dQ.

@@ -19,6 +19,7 @@ template <class T, int kShapeIndex>
 struct Config {
   using Element = T;
   static constexpr Shape kShape = kShapes[kShapeIndex];
+  static constexpr bool kFlex = kShape.calls == Serves::flex;
   static constexpr int kClusterSize = kShape.cluster_size();
   static constexpr int kCtaKeys = kBlockKeys / kClusterSize;
   static constexpr int kCtaSlabs = lesser(kShape.head_dim / kSlab, kConsumers);  ///< Of dQ.
@@ -41,6 +42,12 @@ struct Params : Call {
   PagedTensorMap query_map;
   PagedTensorMap grad_out_map;
 };
+
+/// Of the gradients that this launch makes.
+template <class Config>
+PAGEWARP_DEVICE int first_column(const Params& params) {
+  return Config::kShape.head_dim > kPassColumns ? params.first_column : 0;
+}
 
 /// Zeros for the rows past a sequence's end.
 template <int kQueries>

@@ -44,7 +44,7 @@ PAGEWARP_DEVICE float out_product(const BackwardProblem& problem, const RowPlace
 }
 
 /// The loads do not wait for the search that tells whether the row is padding.
-template <class T>
+template <class T, bool kFlex>
 PAGEWARP_DEVICE void prepare_query(const Call& call, const RowPlace& place) {
   const BackwardProblem& problem = call.problem;
   const float lse = problem.lse.at(place.slot, place.head);
@@ -58,7 +58,7 @@ PAGEWARP_DEVICE void prepare_query(const Call& call, const RowPlace& place) {
   float peak = 0;
   float rest = lse;
   if (__any_sync(kWholeWarp, far)) [[unlikely]] {
-    const auto [score, sum] = find_peak<T>(call, place, far);
+    const auto [score, sum] = find_peak<T, kFlex>(call, place, far);
     if (far) {
       const float sink = problem.sinks != nullptr ? sink_of<T>(problem, place.head) : -INFINITY;
       peak = score;
@@ -95,18 +95,24 @@ PAGEWARP_DEVICE void prepare_key(const Call& call, const RowPlace& place) {
   clear(problem.grad_v);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kRowCtaThreads, 4)
+/// A custom mask and ALiBi take more registers in the walk over a far row's keys.
+template <class T, bool kFlex>
+__global__ void __launch_bounds__(kRowCtaThreads, kFlex ? 2 : 4)
     prepare_kernel(const __grid_constant__ PrepareParams params) {
   ptx::wait_for_earlier_grids();
   const int cta = static_cast<int>(blockIdx.x) - 1;
   if (cta < 0) {
     plan_items(params);
   } else if (cta < params.queries.ctas()) {
-    prepare_query<T>(params, params.queries.place(cta));
+    prepare_query<T, kFlex>(params, params.queries.place(cta));
   } else {
     prepare_key<T>(params, params.keys.place(cta - params.queries.ctas()));
   }
+}
+
+template <class T>
+auto kernel_for(const Problem& problem) {
+  return problem.custom || problem.alibi ? prepare_kernel<T, true> : prepare_kernel<T, false>;
 }
 
 }  // namespace
@@ -114,8 +120,9 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
 void launch_prepare(const Call& call, cudaStream_t stream) {
   const PrepareParams params{call, RowGrid<kQuadThreads>(call.problem.q),
                              RowGrid<kQuadThreads>(call.problem.k)};
-  const auto kernel = call.problem.dtype == DType::bfloat16 ? prepare_kernel<__nv_bfloat16>
-                                                            : prepare_kernel<__half>;
+  const auto kernel = call.problem.dtype == DType::bfloat16
+                          ? kernel_for<__nv_bfloat16>(call.problem)
+                          : kernel_for<__half>(call.problem);
   launch_dependent(
       kernel, {.ctas = 1 + params.queries.ctas() + params.keys.ctas(), .threads = kRowCtaThreads},
       stream, params);

@@ -12,13 +12,14 @@ namespace pagewarp::gpu::bwd {
 
 /// Even the first work id is fetched. One assigned to a CTA that is not yet running could be waited
 /// for.
-PAGEWARP_DEVICE void schedule_tiles(const Params& params, WorkQueue& queue, int cluster_size) {
+template <class Config>
+PAGEWARP_DEVICE void schedule_tiles(const Params& params, WorkQueue& queue) {
   const Scratch& scratch = params.scratch;
   const bool has_far_rows = scratch.has_far_rows();
   PipelineWriter writer(queue.pipeline);
   TileFetcher fetcher(queue.mailbox);
   for (int entry = 0;;) {
-    const int64_t work_id = fetcher.fetch_next(scratch.counters->fetched, cluster_size);
+    const int64_t work_id = fetcher.fetch_next(scratch.counters->fetched, Config::kClusterSize);
     if (work_id >= scratch.counters->count) {
       const auto [stage, full] = writer.acquire();
       queue.items[stage].tiles = {};
@@ -33,6 +34,13 @@ PAGEWARP_DEVICE void schedule_tiles(const Params& params, WorkQueue& queue, int 
       if (lane_index() == 0) {
         item = backward_item_for_work_id(params.problem, params.tiling, scratch.entries[entry],
                                          work_id);
+      }
+      if (Config::kFlex && params.problem.custom) {
+        __syncwarp();
+        trim_to_visits(params, item);
+        __syncwarp();
+      }
+      if (lane_index() == 0) {
         item.narrow_to_run(params.tiling, run);
         // Only a masked step looks for far rows, so that the others pay nothing for them.
         if (has_far_rows) item.unmasked_tiles = {};
@@ -63,12 +71,13 @@ class Loader {
   /// An item's keys wait for the end of the item before, so its first queries go ahead of them.
   PAGEWARP_DEVICE void run() {
     shared_.queue.for_each([&](const BackwardItem& item) {
-      int step = 0;
-      for_each_step(item, [&](int tile, int head) {
+      bool is_first = true;
+      for_each_step<Config>(params_, item, [&](const StepPlace& step) {
         // The consumers are still some steps behind, which is time enough for the next fetch.
-        if (step == item.steps() - 1 && item.is_last_run) shared_.queue.mailbox.request_next();
-        load_queries(item.sequence, tile * Config::kQueries, head);
-        if (step++ == 0) load_keys(item);
+        if (step.is_last && item.is_last_run) shared_.queue.mailbox.request_next();
+        load_queries(item.sequence, step.tile * Config::kQueries, step.head);
+        if (is_first) load_keys(item);
+        is_first = false;
       });
     });
   }
@@ -90,7 +99,8 @@ class Loader {
     load(params_.value_map, shared_.values[0], origin(rank, 0), full);
     if constexpr (Config::kClusterSize > 1) {
       load(params_.key_map, shared_.partner_keys[0],
-           origin(rank ^ 1, rank * Config::kCtaSlabs * kSlab), full);
+           origin(rank ^ 1, first_column<Config>(params_) + rank * Config::kCtaSlabs * kSlab),
+           full);
     }
   }
 

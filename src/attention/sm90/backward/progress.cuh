@@ -21,7 +21,29 @@ class Progress {
 
   PAGEWARP_DEVICE void advance() const { Atomic(*count_).fetch_add(1, cuda::memory_order_release); }
 
+  /// In place of a count, the word may hold two flags for each CTA of a cluster, by `rank`. This
+  /// tells whether `publish` has been called for one.
+  PAGEWARP_DEVICE bool is_published(int rank) const {
+    return (Atomic(*count_).load(cuda::memory_order_acquire) & kPublished << 2 * rank) != 0;
+  }
+
+  /// True for the first caller, who must then `publish` without waiting for another CTA. The others
+  /// return once it has.
+  PAGEWARP_DEVICE bool claim(int rank) const {
+    const int flag = kClaimed << 2 * rank;
+    if ((Atomic(*count_).fetch_or(flag, cuda::memory_order_relaxed) & flag) == 0) return true;
+    while (!is_published(rank)) {
+    }
+    return false;
+  }
+
+  PAGEWARP_DEVICE void publish(int rank) const {
+    Atomic(*count_).fetch_or(kPublished << 2 * rank, cuda::memory_order_release);
+  }
+
  private:
+  static constexpr int kClaimed = 1;
+  static constexpr int kPublished = 2;
   using Atomic = cuda::atomic_ref<int, cuda::thread_scope_device>;
   int* count_;
 };

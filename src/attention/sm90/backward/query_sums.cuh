@@ -4,6 +4,9 @@
 // The first block to reach a tile stores its part, so the sums need no zeroing, and the others wait
 // for that. In a deterministic call each waits for all the blocks before it. That round trip is
 // longer than a step, so two adders take the steps in turn.
+//
+// Under a custom mask the blocks start at different tiles, and the first in order may come long
+// after the others. So unless the call is deterministic, whichever comes first stores.
 #pragma once
 
 #include <cstdint>
@@ -59,9 +62,8 @@ class Adder {
   PAGEWARP_DEVICE void run() {
     unsigned step = 0;
     shared_.queue.for_each([&](const BackwardItem& item) {
-      for_each_step(item, [&](int tile, int head) {
-        if (step % kAdders == index_ && ptx::elect_one())
-          add(item, tile * Config::kQueries, head, step);
+      for_each_step<Config>(params_, item, [&](const StepPlace& place) {
+        if (step % kAdders == index_ && ptx::elect_one()) add(item, place, step);
         __syncwarp();
         ++step;
       });
@@ -70,29 +72,42 @@ class Adder {
 
  private:
   /// Only the sequence's own rows are copied, so the sums need no padding between sequences.
-  PAGEWARP_DEVICE void add(const BackwardItem& item, int query, int head, unsigned step) const {
+  PAGEWARP_DEVICE void add(const BackwardItem& item, const StepPlace& place, unsigned step) const {
     using namespace cuda::ptx;
+    const int query = place.tile * Config::kQueries;
     const BackwardProblem& problem = params_.problem;
     const Extent& queries = item.sequence.queries;
-    const int64_t row =
-        Scratch::row(problem.q, {item.sequence.q_page(problem), queries.offset + query}, head);
+    const int64_t row = Scratch::row(
+        problem.q, {item.sequence.q_page(problem), queries.offset + query}, place.head);
     const uint32_t bytes = lesser(queries.length - query, Config::kQueries) * kSlab * sizeof(float);
 
     const Progress progress(params_.scratch.tile_adds + row);
-    const int rank = item.rank_at(problem, kBlockKeys, query);
-    if (rank > 0) {
-      progress.wait_for((problem.deterministic ? rank : 1) * Config::kClusterSize);
-      fence_proxy_async(space_global);
+    const bool races = Config::kFlex && problem.custom && !problem.deterministic;
+    bool stores;
+    if (races) {
+      const bool may_be_first = place.visit.happens() && !progress.is_published(cluster_rank());
+      shared_.sum_pipeline.full[index_].wait(step / kAdders % 2);
+      stores = may_be_first && progress.claim(cluster_rank());
+      if (!stores) fence_proxy_async(space_global);
+    } else {
+      const int rank = Config::kFlex && problem.custom ? place.visit.rank()
+                                                       : item.rank_at(problem, kBlockKeys, query);
+      if (rank > 0) {
+        progress.wait_for((problem.deterministic ? rank : 1) * Config::kClusterSize);
+        fence_proxy_async(space_global);
+      }
+      shared_.sum_pipeline.full[index_].wait(step / kAdders % 2);
+      stores = rank == 0;
     }
 
-    shared_.sum_pipeline.full[index_].wait(step / kAdders % 2);
     PAGEWARP_UNROLL
     for (int own = 0; own < Config::kCtaSlabs; ++own) {
-      const int slab = cluster_rank() * Config::kCtaSlabs + own;
-      if (slab * kSlab >= problem.q.width) break;
+      const int slab =
+          first_column<Config>(params_) / kSlab + cluster_rank() * Config::kCtaSlabs + own;
+      if (slab * kSlab >= problem.q.width || !place.visit.happens()) break;
       float* sums = params_.scratch.slab_sums(problem, slab, row);
       const float* part = shared_.query_sums[step % kShape.sum_stages][own][0];
-      if (rank == 0) {
+      if (stores) {
         cp_async_bulk(space_global, space_shared, sums, part, bytes);
       } else {
         ptx::bulk_add(sums, ptx::shared_address(part), bytes);
@@ -102,10 +117,10 @@ class Adder {
     cp_async_bulk_wait_group_read(n32_t<0>{});
     ptx::mbarrier_arrive_if(true, ptx::shared_address(&shared_.sum_pipeline.empty[index_]));
 
-    if (rank == 0 || problem.deterministic) {
+    if (place.visit.happens() && (stores || problem.deterministic)) {
       cp_async_bulk_wait_group(n32_t<0>{});
       fence_proxy_async(space_global);
-      progress.advance();
+      races ? progress.publish(cluster_rank()) : progress.advance();
     }
   }
 

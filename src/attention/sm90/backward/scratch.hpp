@@ -11,6 +11,15 @@
 
 namespace pagewarp::gpu::bwd {
 
+/// For each head that a custom mask tells apart and each block of keys, a column with a `Visit` for
+/// each tile of the batch's queries (visits.cuh).
+struct VisitMatrix {
+  Visit* cells;
+  int heads;
+  int blocks;
+  int tiles;
+};
+
 /// Whatever is read here was written earlier in the same call.
 struct Scratch {
   QueueCounters* counters;
@@ -29,6 +38,8 @@ struct Scratch {
   // For each key row, if groups can be cut into parts, or items into runs.
   float* key_sums;  ///< Both gradients so far, at the shape's widths.
   int* key_adds;    ///< Two, at the first row of a warp: the parts that are in its sums.
+
+  VisitMatrix visits;
 
   PAGEWARP_HOST_DEVICE bool has_far_rows() const { return *far_mark == kMarked; }
 
@@ -62,8 +73,14 @@ struct Scratch {
     cutter.take(delta, queries);
     cutter.take(query_sums, queries * ceil_div(problem.q.width, kSlab) * kSlab);
     cutter.take(tile_adds, queries);
-    cutter.take(key_sums, keys * (shape.head_dim + shape.value_dim));
+    cutter.take(key_sums, keys * (shape.key_columns() + shape.value_columns()));
     cutter.take(key_adds, keys * kConsumers);
+    if (problem.custom && problem.batch > 0) {
+      visits.heads = problem.custom.differs_by_head() ? problem.q.heads : 1;
+      visits.blocks = ceil_div(lesser(problem.custom.keys, problem.keys.capacity), kBlockKeys);
+      visits.tiles = static_cast<int>(problem.q.tokens() / shape.tile_queries) + problem.batch;
+    }
+    cutter.take(visits.cells, size_t{1} * visits.heads * visits.blocks * visits.tiles);
     return cutter.bytes();
   }
 };

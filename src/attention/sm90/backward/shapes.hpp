@@ -16,6 +16,13 @@ inline constexpr int kSlab = 64;
 
 inline constexpr int kBlockKeys = 2 * kSlab;
 
+/// The most columns of dK, dV and dQ that one launch makes. Wider heads take a second, which makes
+/// the weights again.
+inline constexpr int kPassColumns = 4 * kSlab;
+
+/// A call with a custom mask, ALiBi or dropout needs a row for `flex`, which serves others too.
+enum class Serves { ordinary, flex };
+
 struct Shape {
   int head_dim;
   int value_dim;
@@ -23,10 +30,15 @@ struct Shape {
   int query_stages;
   int logit_stages;
   int sum_stages;  ///< 1 or 2.
+  Serves calls = Serves::ordinary;
 
   bool serves(const Problem& problem) const {
-    return head_dim >= problem.k.width && value_dim >= problem.v.width;
+    return head_dim >= problem.k.width && value_dim >= problem.v.width &&
+           (calls == Serves::flex || !problem.is_flex());
   }
+
+  constexpr int key_columns() const { return lesser(head_dim, kPassColumns); }
+  constexpr int value_columns() const { return lesser(value_dim, kPassColumns); }
 
   int run_tiles(const Problem& problem) const {
     return run_steps(problem.dtype == DType::bfloat16, tile_queries);
@@ -44,6 +56,10 @@ inline constexpr std::array kShapes{
     Shape{ 192,  128,   64,  2, 2, 1},
     Shape{ 192,  192,   64,  2, 2, 1},
     Shape{ 256,  256,   48,  2, 2, 1},
+    Shape{  64,   64,  128,  3, 1, 1, Serves::flex},
+    Shape{ 128,  128,   64,  2, 2, 2, Serves::flex},
+    Shape{ 256,  256,   48,  2, 2, 1, Serves::flex},
+    Shape{ 512,  512,   16,  2, 2, 1, Serves::flex},
 };
 // clang-format on
 

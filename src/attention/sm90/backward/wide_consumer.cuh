@@ -28,6 +28,8 @@ class WideConsumer : Consumer<Config> {
   using Base = Consumer<Config>;
   using Base::kShape, Base::params_, Base::shared_, Base::logits_, Base::ping_pong_;
   using Scores = typename Base::Scores;
+  static constexpr int kColumns =
+      kKeeps == kKeepsValues ? kShape.value_columns() : kShape.key_columns();
   static_assert(kShape.logit_stages > 1);
 
  public:
@@ -64,16 +66,19 @@ class WideConsumer : Consumer<Config> {
     requires(kKeeps == kKeepsValues)
   {
     Scores scores;
+    const auto bits = this->make_bits(step);
     ping_pong_.take_turn();
     auto scores_done = this->multiply_keys(scores, step);
     ping_pong_.pass_turn();
 
     scores_done.wait();
-    this->finish_scores(scores, step);
+    this->finish_scores(scores, step, bits);
     Scores weights = scores;
+    if (this->is_capped()) this->add_bias(weights, step);
     exponentiate(weights, params_.logits, shared_.statistics[step.stage].lse_log2);
     left_.round_from(weights);
     typename Base::Rounded handed = left_;
+    this->drop(left_, bits);
     if (this->is_capped()) {
       apply_tanh_slope(weights, scores);
       handed.round_from(weights);
@@ -88,6 +93,7 @@ class WideConsumer : Consumer<Config> {
     requires(kKeeps == kKeepsKeys)
   {
     Scores gradient;
+    const auto bits = this->make_bits(step, /*masks=*/false);
     ping_pong_.take_turn();
     auto gradient_done = this->multiply_values(gradient, step);
     ping_pong_.pass_turn();
@@ -96,7 +102,7 @@ class WideConsumer : Consumer<Config> {
     typename Base::Rounded weights;
     weights.load(this->own_logits());
     gradient_done.wait();
-    subtract_by_column(gradient, shared_.statistics[step.stage].delta);
+    this->subtract_delta(gradient, step, bits);
     multiply_by(gradient, weights);
     left_.round_from(gradient);
     left_.store(this->own_logits());
@@ -136,16 +142,20 @@ class WideConsumer : Consumer<Config> {
   }
 
   PAGEWARP_DEVICE auto right(const Step& step) const {
+    const auto columns_of = [&](auto tile) {
+      return transposed(transposed(tile).template rows<kColumns>(first_column<Config>(params_)));
+    };
     if constexpr (kKeeps == kKeepsValues) {
-      return shared_.grad_outs[step.stage];
+      return columns_of(shared_.grad_outs[step.stage]);
     } else {
-      return shared_.queries[step.stage];
+      return columns_of(shared_.queries[step.stage]);
     }
   }
 
   /// Two products, for the keys of each CTA. Where dQ has three slabs, nobody reads the fourth.
   PAGEWARP_DEVICE auto multiply_queries(Scores& grad_queries) {
     const int column =
+        first_column<Config>(params_) +
         lesser((cluster_rank() * kConsumers + kKeeps) * kSlab, kShape.head_dim - kSlab);
     const auto own_keys = transposed(shared_.keys[0]).template rows<kSlab>(column);
     const auto other_keys =
@@ -169,7 +179,7 @@ class WideConsumer : Consumer<Config> {
 
   RingPosition<kShape.logit_stages> delayed_;  ///< The stage of dS that is next to be read.
   typename Base::Rounded left_;                ///< P or dS.
-  Accumulator<kKeeps == kKeepsValues ? kShape.value_dim : kShape.head_dim> gradient_;
+  Accumulator<kColumns> gradient_;
 };
 
 }  // namespace pagewarp::gpu::bwd

@@ -12,6 +12,27 @@
 
 namespace pagewarp::gpu {
 
+/// Holds back the loads of a fold, which ptxas would issue all at once and spill. The widest
+/// outputs leave a thread registers for 32 of them.
+template <int kWidth>
+class FoldThrottle {
+ public:
+  /// Call it with each sum as it is folded.
+  PAGEWARP_DEVICE void note(float sum) {
+    if constexpr (kWidth <= 192) return;
+    bits_ |= __float_as_int(sum);
+    if (++count_ % 32 == 0) zero_ = bits_ & static_cast<int>(blockIdx.z);
+  }
+
+  /// Add it to each address. The compiler cannot have it before the sums of the batch before.
+  PAGEWARP_DEVICE int zero() const { return zero_; }
+
+ private:
+  int count_ = 0;
+  int bits_ = 0;
+  int zero_ = 0;
+};
+
 // In all of these, `first_row` is the warpgroup's first row within the item's tile, and it holds
 // the output's columns from `kFirstColumn` on. The one with column 0 also writes the totals and the
 // LSE.
@@ -21,38 +42,28 @@ PAGEWARP_DEVICE int prior_state_of(const Problem& problem, const WorkItem& item,
   return row < item.used_rows(problem) ? item.prior_state + row : 0;
 }
 
-PAGEWARP_DEVICE RowTotal prior_total(const Problem& problem, const States& states,
-                                     const WorkItem& item, int row) {
-  const float2 total = *states.total(prior_state_of(problem, item, row));
-  return {total.x, total.y};
-}
-
-/// Puts the states of the item's earlier keys in front of its own sums. `prior(r)` gives the
-/// `prior_total` of the thread's row r.
-template <int kFirstColumn = 0, int kWidth, class Prior>
+/// Puts the states of the item's earlier keys in front of its own sums.
+template <int kFirstColumn, int kWidth>
 PAGEWARP_DEVICE void fold_prior_states(const Problem& problem, const States& states,
-                                       const WorkItem& item, int first_row, Prior prior,
+                                       const WorkItem& item, int first_row,
                                        Accumulator<kWidth>& output, PerRow<RowTotal>& totals) {
+  FoldThrottle<kWidth> throttle;
   PAGEWARP_UNROLL
   for (int r = 0; r < kRowsPerThread; ++r) {
-    const float* sums =
-        states.sums(prior_state_of(problem, item, first_row + fresh_fragment_row(r)));
-    const auto* own =
-        reinterpret_cast<const float2*>(sums + kFirstColumn) + fresh_lane_index() % kQuadThreads;
-    const auto [reference, sum] = prior(r);
-    const Fold fold(reference, totals.of[r].reference);
-    totals.of[r] = {fmaxf(reference, totals.of[r].reference), fold(sum, totals.of[r].sum)};
+    const int state = prior_state_of(problem, item, first_row + fresh_fragment_row(r));
+    const auto* own = reinterpret_cast<const float2*>(states.sums(state) + kFirstColumn) +
+                      fresh_lane_index() % kQuadThreads;
+    const Fold fold = totals.of[r].follow(states.read_total(state));
     PAGEWARP_UNROLL
     for (int c = 0; c < output.kColumnsPerThread; c += 2) {
-      const float2 earlier = own[2 * c];
-      output(r, c) = fold(earlier.x, output(r, c));
-      output(r, c + 1) = fold(earlier.y, output(r, c + 1));
+      const float2 earlier = (own + throttle.zero())[2 * c];
+      throttle.note(output(r, c) = fold(earlier.x, output(r, c)));
+      throttle.note(output(r, c + 1) = fold(earlier.y, output(r, c + 1)));
     }
   }
 }
 
-/// Of the thread's row `r`. All four lanes of a row store its total, so that a thread only ever
-/// reads back its own stores.
+/// Of the thread's row `r`.
 template <int kFirstColumn, int kWidth>
 PAGEWARP_DEVICE void write_row_state(const States& states, int state, bool used, int r,
                                      const Accumulator<kWidth>& output, RowTotal total) {

@@ -14,30 +14,6 @@
 
 namespace pagewarp::gpu {
 
-/// A row's sum of exp(logit), as `sum * exp(reference)`. The sum is 0 if the row saw no key.
-struct alignas(8) RowTotal {
-  float reference;
-  float sum;
-
-  PAGEWARP_DEVICE static RowTotal of_no_keys() { return {-INFINITY, 0}; }
-};
-
-/// The array of states: a row's unnormalised sums, then its total.
-struct States {
-  float* data;
-  int stride;
-  int width;
-
-  static States of(const Problem& problem, float* data) {
-    return {data, state_floats(problem), problem.v.width};
-  }
-
-  PAGEWARP_DEVICE float* sums(int state) const { return data + int64_t{state} * stride; }
-  PAGEWARP_DEVICE float2* total(int state) const {
-    return reinterpret_cast<float2*>(sums(state) + width);
-  }
-};
-
 PAGEWARP_DEVICE float natural_exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
 
 PAGEWARP_DEVICE float plus_natural_log(float addend, float x) {
@@ -70,6 +46,41 @@ class Fold {
  private:
   float earlier_weight_;
   float later_weight_;
+};
+
+/// A row's sum of exp(logit), as `sum * exp(reference)`. The sum is 0 if the row saw no key.
+struct alignas(8) RowTotal {
+  float reference;
+  float sum;
+
+  PAGEWARP_DEVICE static RowTotal of_no_keys() { return {-INFINITY, 0}; }
+
+  /// Takes in the total of earlier keys, and returns what does the same for the row's sums.
+  PAGEWARP_DEVICE Fold follow(RowTotal earlier) {
+    const Fold fold(earlier.reference, reference);
+    *this = {fmaxf(earlier.reference, reference), fold(earlier.sum, sum)};
+    return fold;
+  }
+};
+
+/// The array of states: a row's unnormalised sums, then its total.
+struct States {
+  float* data;
+  int stride;
+  int width;
+
+  static States of(const Problem& problem, float* data) {
+    return {data, state_floats(problem), problem.v.width};
+  }
+
+  PAGEWARP_DEVICE float* sums(int state) const { return data + int64_t{state} * stride; }
+  PAGEWARP_DEVICE float2* total(int state) const {
+    return reinterpret_cast<float2*>(sums(state) + width);
+  }
+  PAGEWARP_DEVICE RowTotal read_total(int state) const {
+    const float2 pair = *total(state);
+    return {pair.x, pair.y};
+  }
 };
 
 template <class T>

@@ -12,7 +12,6 @@
 #include "attention/sm90/common/logits.hpp"
 #include "attention/sm90/common/row_state.cuh"
 #include "pagewarp/device/fragment.cuh"
-#include "runtime/sm90/long_sum.cuh"
 
 namespace pagewarp::gpu {
 
@@ -52,15 +51,6 @@ struct Rescale {
       PAGEWARP_UNROLL
       for (int c = 0; c < output.kColumnsPerThread; ++c) output(r, c) *= factors.of[r];
     }
-  }
-
-  /// The same where earlier runs of the output may have been set aside.
-  template <int kWidth, int kRun>
-  PAGEWARP_DEVICE void apply(Accumulator<kWidth>& output, LongSum<kWidth, kRun>& earlier,
-                             Steps steps) const {
-    if (!needed) return;
-    apply(output);
-    earlier.scale(steps, factors.of[0], factors.of[1]);
   }
 };
 

@@ -36,7 +36,7 @@ PAGEWARP_DEVICE Part fold_splits(const States& states, int state, int stride, in
     float4 loaded[kBatch];
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i, sums += step) {
-      loaded[i] = ptx::load_if(i < count, reinterpret_cast<const float4*>(sums), kNothing);
+      loaded[i] = ptx::load_generic_if(i < count, reinterpret_cast<const float4*>(sums), kNothing);
     }
 
     float greatest = fmaxf(result.total.reference, own.x);
@@ -74,6 +74,13 @@ PAGEWARP_DEVICE void finish_columns(const Problem& problem, QueryRow place, int 
       pair(part.sums.x, part.sums.y), pair(part.sums.z, part.sums.w)};
 }
 
+/// The same for a row that stays a state.
+PAGEWARP_DEVICE void store_columns(const States& states, int state, int column,
+                                   const detail::Part& part) {
+  *reinterpret_cast<float4*>(states.sums(state) + column) = part.sums;
+  if (column == 0) *states.total(state) = {part.total.reference, part.total.sum};
+}
+
 inline constexpr int kMergeLaneColumns = 4;
 inline constexpr int kMergeColumns = kWarpThreads * kMergeLaneColumns;
 
@@ -90,9 +97,7 @@ PAGEWARP_DEVICE void merge_columns(const Problem& problem, const States& states,
   if (item.result_state == kNoState) {
     finish_columns<T>(problem, item.locate(problem, row), column, part);
   } else {
-    const int state = item.result_state + row;
-    *reinterpret_cast<float4*>(states.sums(state) + column) = part.sums;
-    if (column == 0) *states.total(state) = {part.total.reference, part.total.sum};
+    store_columns(states, item.result_state + row, column, part);
   }
 }
 

@@ -105,7 +105,7 @@ class Consumer {
 
   /// Every warp has finished the block before: it has passed the softmax's barrier since.
   ///
-  /// Each block's product starts from zero, because wgmma's adder truncates (long_sum.cuh).
+  /// Each block's product starts from zero, because wgmma's adder truncates (long_runs.hpp).
   PAGEWARP_DEVICE void add_values(Slab (&output)[kOutputSlabs], const PerQuery<float>& factors,
                                   const Scores& weights) {
     const auto tile = transposed(shared_.weights[0]);

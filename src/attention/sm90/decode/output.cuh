@@ -39,10 +39,9 @@ PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int
   const bool writes_total = fragment_row(0) == 0;
 
   if (item.prior_state != kNoState) {
-    const float* earlier = params.states.sums(prior_state_of(problem, item, row));
-    const RowTotal prior = prior_total(problem, params.states, item, row);
-    const Fold fold(prior.reference, total.reference);
-    total = {fmaxf(prior.reference, total.reference), fold(prior.sum, total.sum)};
+    const int prior = prior_state_of(problem, item, row);
+    const float* earlier = params.states.sums(prior);
+    const Fold fold = total.follow(params.states.read_total(prior));
     for_each_sum<Config>(output, c,
                          [&](float& sum, int column) { sum = fold(earlier[column], sum); });
   }

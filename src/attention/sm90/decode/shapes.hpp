@@ -20,8 +20,9 @@ struct Shape {
   int borrowed_registers;  ///< By the consumer, in a call with a prefix tree.
 
   bool holds(const Problem& problem) const {
-    return !problem.is_latent() && (cache == Cache::fp8) == problem.fp8_cache &&
-           width >= problem.k.width && width >= problem.v.width;
+    return !problem.is_latent() && !problem.is_flex() &&
+           (cache == Cache::fp8) == problem.fp8_cache && width >= problem.k.width &&
+           width >= problem.v.width;
   }
 
   /// Whether a tile over a shared prefix has 64 rows. Their queries and sums must fit the

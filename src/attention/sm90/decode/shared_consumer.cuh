@@ -30,7 +30,7 @@ PAGEWARP_DEVICE void read_shared_queries(const CascadeParams& params, const Shar
   }
 }
 
-/// No split is longer than a run of long_sum.cuh.
+/// No split is longer than a run of long_runs.hpp.
 template <class Config, class Tiles>
 PAGEWARP_DEVICE void attend_tall(const CascadeParams& params, const WorkItem& item,
                                  const SharedRows& rows, Tiles& keys, Tiles& values) {

@@ -13,7 +13,6 @@
 #include "pagewarp/device/pipeline.cuh"
 #include "pagewarp/device/tile.cuh"
 #include "runtime/sm90/cta.cuh"
-#include "runtime/sm90/long_sum.cuh"
 
 namespace pagewarp::gpu::fwd::general {
 
@@ -23,6 +22,7 @@ struct Config {
   static constexpr bool kFp8Cache = kShape.has_fp8_cache();
   static constexpr bool kSplitsColumns = kShape.splits_columns();
   static constexpr bool kLatent = kShape.is_latent();
+  static constexpr bool kFlex = kShape.is_flex();
   static constexpr bool kSharesGathers = kShape.can_share_gathers();
 
   using Query = Query_;
@@ -57,10 +57,6 @@ struct Config {
   /// starts with: 128 beside a widener.
   static constexpr int kProductColumns = kFp8Cache ? lesser(kValueColumns, 128) : kValueColumns;
 
-  /// Of the columns of the output that a consumer keeps.
-  using LongOutput =
-      LongSum<kValueColumns, run_steps(std::is_same_v<Out, __nv_bfloat16>, kShape.block_keys)>;
-
   /// A stage for each 64 rows.
   using QueryTile =
       SharedTile<Query, kFragmentRows, kShape.head_dim, kShape.tile_rows() / kFragmentRows>;
@@ -92,7 +88,6 @@ struct Handover {
   uint4 weights[kKeys / 16][kWarpgroupThreads];  ///< Each thread's registers, as they are.
   float factors[kFragmentRows];
   RowTotal totals[kFragmentRows];
-  RowTotal priors[kFragmentRows];
   Pipeline<1> pipeline;
 };
 

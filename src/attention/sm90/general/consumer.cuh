@@ -19,6 +19,9 @@
 #include "attention/sm90/common/scores.cuh"
 #include "attention/sm90/common/softmax.cuh"
 #include "attention/sm90/general/config.cuh"
+#include "attention/sm90/general/earlier_segments.cuh"
+#include "attention/sm90/general/flex_block.cuh"
+#include "attention/sm90/general/loop_edits.cuh"
 #include "attention/sm90/general/scales.cuh"
 #include "attention/sm90/general/tile_source.cuh"
 #include "attention/sm90/producer/work_queue.cuh"
@@ -33,7 +36,8 @@ class Consumer {
   static constexpr bool kQueryInRegisters = Config::kQueryInRegisters;
   /// With 16-bit queries beside a widener, `take_plain_blocks` would spill.
   static constexpr bool kHasPlainLoop = !Config::kWidensKeys;
-  using LongOutput = typename Config::LongOutput;
+  using Flex = MemberIf<Config::kFlex, FlexBlock<kShape.block_keys>>;
+  using Earlier = EarlierSegments<kShape.value_dim>;
   /// With FP8 queries the softmax is the limit, and ping-pong would only hold it up.
   using MaybePingPong = std::conditional_t<std::is_same_v<typename Config::Query, Fp8>, NoPingPong,
                                            PingPong<kShape.consumers>>;
@@ -57,10 +61,12 @@ class Consumer {
     for (int current = items_.wait(); item(current).is_work();) {
       if (!has_rows(item(current))) {
         current = stand_by(current);
-      } else if (is_long(item(current))) [[unlikely]] {
-        current = attend_in_runs(current);
+      } else if constexpr (Config::kFlex) {
+        current = attend</*kFolds=*/true>(current);
+      } else if (folds(item(current))) [[unlikely]] {
+        current = attend</*kFolds=*/true>(current);
       } else {
-        current = attend(current);
+        current = attend</*kFolds=*/false>(current);
       }
     }
     ping_pong_.close();
@@ -68,9 +74,11 @@ class Consumer {
   }
 
  private:
-  /// An item whose output lacks only the product of its last block.
+  /// A segment whose output lacks only the product of its last block. Most are a whole item.
   struct Finishing {
     int item;  ///< Its stage in the queue, or -1 for none.
+    bool opens_item;
+    bool closes_item;
     PerRow<RowTotal> totals;
     float descale;
   };
@@ -78,85 +86,73 @@ class Consumer {
   /// Works through items for as long as one can run into the next. Takes the queue's stage
   /// of the first, and returns that of the one after the last.
   ///
-  /// Each kind of step stands here once: short items are bound by the fetching of this code.
+  /// Each kind of step stands here once: short items are bound by the fetching of this code. They
+  /// would lose 4% to jumping over the code that folds, so the items that need it have a copy.
+  template <bool kFolds>
   PAGEWARP_DEVICE int attend(int current) {
+    Earlier earlier;
     Finishing finishing{.item = -1};
     forget_block();
-    begin(item(current));
+    begin<kFolds>(item(current));
 #pragma unroll 1
     for (;;) {
       const bool drains = block_ == blocks_.end;
       if (drains) {
         drain();
-        fold(finishing);
         forget_block();
       } else {
         Trial trial;
+        Flex flex;
         if (kHasPlainLoop && plain_blocks_.contains(block_)) {
-          trial = take_plain_blocks(plain_blocks_.end - 1);
+          if constexpr (Config::kFlex) {
+            trial = take_flex_blocks(item(current), flex);
+          } else {
+            trial = take_plain_blocks(plain_blocks_.end - 1, NoEdits{});
+          }
           finishing = {.item = -1};  // As it is already. This frees its registers for that loop.
         } else {
-          trial = take_block(item(current), block_ != blocks_.begin || finishing.item >= 0);
+          trial = take_block(item(current), block_ != blocks_.begin || finishing.item >= 0, flex);
         }
         softmax_.settle(trial, scores_, weights_).apply(output_);
-        if (finishing.item >= 0) descale(finishing);
+        if constexpr (Config::kFlex) {
+          if (params_.problem.dropout) flex.drop(weights_);
+          flex.clear_dead_values(values_);
+        }
       }
 
       if (finishing.item >= 0) {
-        write(finishing);
+        finish<kFolds>(finishing, earlier);
         if (drains) return current;
         finishing.item = -1;
       }
 
       if (++block_ < blocks_.end) continue;
-      finishing = {current, softmax_.totals(), scales_.of_output()};
-      current = items_.wait();
-      // Folding takes registers that the next item's scores would hold.
-      if (item(finishing.item).prior_state == kNoState &&
-          (has_rows(item(current)) & !is_long(item(current)))) {
-        begin(item(current));
+      finishing = {current, blocks_.begin == item(current).blocks.begin, block_ > last_block_,
+                   softmax_.totals(), scales_.of_output()};
+      if (!kFolds || finishing.closes_item) {
+        current = items_.wait();
+        if (has_rows(item(current)) & (kFolds || !folds(item(current))))
+          begin<kFolds>(item(current));
+      } else {
+        begin_segment(item(current), segment_from_here());
       }
     }
-  }
-
-  /// Works through one item whose sum is cut into runs. Inside `attend`, every item would pay for
-  /// jumping over the code that ends a run.
-  PAGEWARP_DEVICE int attend_in_runs(int current) {
-    LongOutput earlier;
-    forget_block();
-    begin(item(current));
-#pragma unroll 1
-    do {
-      const Trial trial =
-          kHasPlainLoop && plain_blocks_.contains(block_)
-              ? take_plain_blocks(lesser(plain_blocks_.end - 1, LongOutput::next_run(block_)))
-              : take_block(item(current), block_ != blocks_.begin);
-      const Rescale rescale = softmax_.settle(trial, scores_, weights_);
-      if (rescale.needed | LongOutput::ends_run(progress())) [[unlikely]] {
-        rescale.apply(output_, earlier, progress());
-        if (earlier.set_aside(progress(), output_)) accumulate_ = Accumulate::no;
-      }
-    } while (++block_ < blocks_.end);
-
-    drain();
-    earlier.finish(output_);
-    Finishing finishing{current, softmax_.totals(), scales_.of_output()};
-    fold(finishing);
-    write(finishing);
-    return items_.wait();
   }
 
   /// Steps through later blocks that need no mask or softcap, until one fails its trial. A long
   /// item spends nearly all its time here, and each jump or wait between two products would cost 1%
   /// of its speed. So whatever is rare ends the loop, and the next keys are waited for under a
   /// product.
-  PAGEWARP_DEVICE Trial take_plain_blocks(int last) {
+  template <class Edits>
+  PAGEWARP_DEVICE Trial take_plain_blocks(int last, Edits edits) {
 #pragma unroll 1
     for (int key_stage = keys_.wait();; ++block_) {
       Trial trial;
+      edits.before_products(block_);
       step(
           key_stage, /*has_weights=*/true,
           [&] {
+            edits.on_scores(scores_, block_);
             if (block_ != last) key_stage = keys_.wait();
           },
           [&] { trial = softmax_.try_block(scores_, weights_); });
@@ -166,17 +162,33 @@ class Consumer {
         return trial;
       }
       softmax_.accept(trial);
+      edits.on_weights(weights_, values_);
     }
   }
 
+  /// That loop has a copy for the partial blocks of a custom mask, and one for dropout.
+  PAGEWARP_DEVICE Trial take_flex_blocks(const QueuedItem& item, auto& flex) {
+    const Problem& problem = params_.problem;
+    const auto blocks = blocks_of_items(params_, shared_);
+    const int last = plain_blocks_.end - 1;
+    if (problem.dropout) {
+      return take_plain_blocks(last, DropoutEdits(flex, problem, item, first_row(), blocks));
+    }
+    if (block_ < item.unmasked_blocks.begin) {
+      return take_plain_blocks(lesser(item.unmasked_blocks.begin - 1, last),
+                               MaskEdits(flex, problem, item, first_row(), blocks));
+    }
+    return take_plain_blocks(last, NoEdits{});
+  }
+
   /// A step for any block.
-  PAGEWARP_DEVICE Trial take_block(const WorkItem& item, bool has_weights) {
+  PAGEWARP_DEVICE Trial take_block(const QueuedItem& item, bool has_weights, auto& flex) {
     const bool opens = block_ == blocks_.begin;
     Trial trial;
     step(
         keys_.wait(), has_weights,
         [&] {
-          finish_scores(item);
+          finish_scores(item, flex);
           if (opens) softmax_.start(scores_);
         },
         [&] { trial = softmax_.try_block(scores_, weights_); });
@@ -215,29 +227,40 @@ class Consumer {
 
   /// An item's last product, with no scores beside it.
   PAGEWARP_DEVICE void drain() {
+    if constexpr (Config::kFlex) sync_consumer(index_);  // For dead values, as a turn does.
     const int value_stage = values_.wait();
     multiply_values(value_stage).wait();
     values_.release(value_stage);
   }
 
-  /// Makes a drained output that of all the tile's keys so far.
-  PAGEWARP_DEVICE void fold(Finishing& finishing) {
-    descale(finishing);
-    const WorkItem& drained = item(finishing.item);
-    if (drained.prior_state == kNoState) [[likely]]
-      return;
-    const auto prior = [&](int r) {
-      return prior_total(params_.problem, params_.states, drained,
-                         first_row() + fresh_fragment_row(r));
-    };
-    fold_prior_states(params_.problem, params_.states, drained, first_row(), prior, output_,
-                      finishing.totals);
+  /// Once a segment's last product is done.
+  template <bool kFolds>
+  PAGEWARP_DEVICE void finish(Finishing& finishing, Earlier& earlier) {
+    const Problem& problem = params_.problem;
+    const WorkItem& finished = item(finishing.item);
+    const float scale = finishing.descale * (Config::kFlex ? problem.dropout.scale() : 1);
+    Rescale{Config::kFp8Cache || (Config::kFlex && problem.dropout), {scale, scale}}.apply(output_);
+    if constexpr (kFolds) {
+      if (first_row() + fresh_fragment_row(0) < finished.used_rows(problem)) {
+        fold_earlier_keys(finishing, earlier);
+      }
+      __syncwarp();
+      if (!finishing.closes_item) return;
+    }
+    write_output<typename Config::Out>(problem, params_.states, finished, first_row(), output_,
+                                       finishing.totals, row_stage());
+    items_.release(finishing.item);
   }
 
-  PAGEWARP_DEVICE void write(const Finishing& finishing) {
-    write_output<typename Config::Out>(params_.problem, params_.states, item(finishing.item),
-                                       first_row(), output_, finishing.totals, row_stage());
-    items_.release(finishing.item);
+  PAGEWARP_DEVICE void fold_earlier_keys(Finishing& finishing, Earlier& earlier) {
+    const WorkItem& finished = item(finishing.item);
+    if (!finishing.opens_item) {
+      earlier.fold_into(output_, finishing.totals);
+    } else if (finished.prior_state != kNoState) {
+      fold_prior_states<0>(params_.problem, params_.states, finished, first_row(), output_,
+                           finishing.totals);
+    }
+    if (!finishing.closes_item) earlier.set_aside(output_, finishing.totals);
   }
 
   /// Lets an item's tiles and ping-pong turns go by, which leaves the tensor cores to the others.
@@ -251,10 +274,6 @@ class Consumer {
     }
     items_.release(current);
     return items_.wait();
-  }
-
-  PAGEWARP_DEVICE void descale(const Finishing& finishing) {
-    Rescale{Config::kFp8Cache, {finishing.descale, finishing.descale}}.apply(output_);
   }
 
   PAGEWARP_DEVICE auto row_stage() const {
@@ -288,33 +307,33 @@ class Consumer {
   /// Hands back the tiles that the scores were made from.
   PAGEWARP_DEVICE void release_keys(int key_stage) {
     keys_.release(key_stage);
-    if (!kQueryInRegisters && block_ == blocks_.end - 1) queries_.release(0);
+    if (!kQueryInRegisters && block_ == last_block_) queries_.release(0);
   }
 
   /// Applies the softcap and the masks.
-  PAGEWARP_DEVICE void finish_scores(const WorkItem& item) {
+  PAGEWARP_DEVICE void finish_scores(const QueuedItem& item, auto& flex) {
     const LogitMap& logits = scales_.logits();
     if (logits.shape != LogitMap::Shape::none) [[unlikely]] {
       shape_scores(scores_, logits);
     }
-    if (!unmasked_blocks_.contains(block_)) {
+    const bool is_masked = !unmasked_of(item).contains(block_);
+    if constexpr (Config::kFlex) {
+      const int block = blocks_of_items(params_, shared_).block_at(item, block_);
+      flex.edit(scores_, params_.problem, logits, item, first_row(), block, is_masked);
+      if (params_.problem.dropout) flex.draw(params_.problem, item, first_row(), block);
+    } else if (is_masked) {
       mask_block(scores_, params_.problem, item, first_row(), block_);
     }
   }
 
+  template <bool kFolds>
   PAGEWARP_DEVICE void begin(const QueuedItem& item) {
-    blocks_ = item.blocks;
-    block_ = blocks_.begin;
+    block_ = item.blocks.begin;
+    last_block_ = item.blocks.end - 1;
     unmasked_blocks_ = item.unmasked_blocks;
     queries_.wait();
     scales_.begin(shared_, index_);
-    // Where stream-K keeps memory busy, keys come late. Waiting early would hold back the weights.
-    const bool keys_are_prompt =
-        item.source == Source::tile_queue &&
-        !params_.schedule.is_mostly_stream_k(shared_.queue.range.stream_k_clusters);
-    const bool plain = keys_are_prompt && scales_.logits().shape == LogitMap::Shape::none;
-    plain_blocks_ = {greater(unmasked_blocks_.begin, blocks_.begin + 1),
-                     plain ? lesser(unmasked_blocks_.end, blocks_.end) : 0};
+    begin_segment(item, kFolds ? segment_from_here() : item.blocks);
     if constexpr (kQueryInRegisters) {
       query_.load(shared_.queries[index_]);
       queries_.release(0);
@@ -323,14 +342,37 @@ class Consumer {
     }
   }
 
+  PAGEWARP_DEVICE Range segment_from_here() const {
+    return params_.schedule.segments.front_of({block_, last_block_ + 1});
+  }
+
+  PAGEWARP_DEVICE void begin_segment(const QueuedItem& item, Range blocks) {
+    blocks_ = blocks;
+    // Where stream-K keeps memory busy, keys come late. Waiting early would hold back the weights.
+    const bool keys_are_prompt =
+        item.source == Source::tile_queue &&
+        !params_.schedule.is_mostly_stream_k(shared_.queue.range.stream_k_clusters);
+    const Problem& problem = params_.problem;
+    const bool plain = keys_are_prompt && !(Config::kFlex && problem.alibi) &&
+                       scales_.logits().shape == LogitMap::Shape::none;
+    // Without dropout, such a kernel runs only for a mask, whose partial blocks come first.
+    const int first = Config::kFlex && !problem.dropout ? 0 : unmasked_of(item).begin;
+    plain_blocks_ = {greater(first, blocks_.begin + 1),
+                     plain ? lesser(unmasked_of(item).end, blocks_.end) : 0};
+  }
+
   PAGEWARP_DEVICE const QueuedItem& item(int stage) const { return shared_.queue.items[stage]; }
   PAGEWARP_DEVICE bool has_rows(const QueuedItem& item) const {
     return item.has_rows_for(params_.problem, index_);
   }
-  PAGEWARP_DEVICE static bool is_long(const WorkItem& item) {
-    return LongOutput::has_runs({item.blocks.begin, item.blocks.end});
+  /// Whether an item has several segments, or goes on from earlier keys.
+  PAGEWARP_DEVICE bool folds(const WorkItem& item) const {
+    return !params_.schedule.segments.are_in_one(item.blocks) | (item.prior_state != kNoState);
   }
-  PAGEWARP_DEVICE Steps progress() const { return {blocks_.begin, block_}; }
+  /// A kernel for flex has no registers for the copy.
+  PAGEWARP_DEVICE Range unmasked_of(const WorkItem& item) const {
+    return Config::kFlex ? item.unmasked_blocks : unmasked_blocks_;
+  }
   PAGEWARP_DEVICE int first_row() const { return index_ * kFragmentRows; }
 
   const Params& params_;
@@ -344,7 +386,8 @@ class Consumer {
   MaybePingPong ping_pong_;
 
   // Copies from the item being scored, so that the loop does not wait on shared memory for them.
-  Range blocks_;
+  Range blocks_;  ///< Those in the current segment.
+  int last_block_;
   Range unmasked_blocks_;
   Range plain_blocks_;
   int block_;                               ///< The one to score.

@@ -11,12 +11,13 @@
 #pragma once
 
 #include <cstring>
-#include <type_traits>
 
 #include "attention/sm90/common/output.cuh"
 #include "attention/sm90/common/scores.cuh"
 #include "attention/sm90/common/softmax.cuh"
 #include "attention/sm90/general/config.cuh"
+#include "attention/sm90/general/earlier_segments.cuh"
+#include "attention/sm90/general/flex_block.cuh"
 #include "attention/sm90/general/tile_source.cuh"
 #include "pagewarp/device/mma.cuh"
 
@@ -38,40 +39,42 @@ PAGEWARP_DEVICE void init_wide_pipelines(Pipeline<kKeyStages>& keys, Pipeline<kV
 template <class Config>
 using Weights = RegisterTile<typename Config::Weight, Config::kShape.block_keys>;
 
-struct NoRuns {};
+/// Calls `work(blocks)` for each of an item's segments.
+template <class Work>
+PAGEWARP_DEVICE void for_each_segment(const Params& params, Range blocks, Work work) {
+#pragma unroll 1
+  do {
+    const Range segment = params.schedule.segments.front_of(blocks);
+    work(segment);
+    blocks.begin = segment.end;
+  } while (!blocks.empty());
+}
 
-/// Calls `work(earlier)` with a place for the earlier runs of an item's output, if it has any. Each
-/// case gets a loop of its own, so that the usual one need not jump over the code that ends a run.
-template <class Config, class Work>
-PAGEWARP_DEVICE void with_earlier_runs(Range blocks, Work work) {
-  if (Config::LongOutput::has_runs({blocks.begin, blocks.end})) [[unlikely]] {
-    typename Config::LongOutput earlier;
-    work(earlier);
-  } else {
-    NoRuns none;
-    work(none);
+/// Of a consumer's half of a block.
+template <class Config>
+PAGEWARP_DEVICE void clear_dead_values(const Params& params, const SharedMemory<Config>& shared,
+                                       const QueuedItem& item, int place, auto half, int consumer) {
+  if constexpr (Config::kFlex) {
+    if (!params.problem.custom) return;
+    const int first_key = blocks_of_items(params, shared).block_at(item, place) * half.kRows;
+    flex::clear_rows(half, flex::dead_rows(params.problem, item.sequence, first_key, half.kRows));
+    sync_consumer(consumer);
   }
 }
 
-/// One warpgroup's half of the output. `Earlier` is the config's `LongOutput`, or `NoRuns`.
-template <class Config, int kHalf, class Earlier>
+template <class Config>
+using EarlierHalf = EarlierSegments<Config::kValueColumns>;
+
+/// One warpgroup's half of a segment's output.
+template <class Config, int kHalf>
 struct OutputHalf {
-  static constexpr bool kHasRuns = !std::is_same_v<Earlier, NoRuns>;
   static constexpr int kFirstColumn = kHalf * Config::kValueColumns;
 
-  Earlier& earlier;
-  Range blocks;
   Accumulator<Config::kValueColumns> sums{};
 
-  PAGEWARP_DEVICE void add(int block, const Rescale& rescale, const Weights<Config>& weights,
+  PAGEWARP_DEVICE void add(const Rescale& rescale, const Weights<Config>& weights,
                            ValueSource<Config>& values, int stage) {
-    const Steps steps{blocks.begin, block};
-    if constexpr (!kHasRuns) {
-      rescale.apply(sums);
-    } else if (rescale.needed | earlier.ends_run(steps)) [[unlikely]] {
-      rescale.apply(sums, earlier, steps);
-      if (earlier.set_aside(steps, sums)) sums = {};
-    }
+    rescale.apply(sums);
     constexpr int kColumns = Config::kProductColumns;
     PAGEWARP_UNROLL
     for (int first = 0; first < Config::kValueColumns; first += kColumns) {
@@ -83,21 +86,32 @@ struct OutputHalf {
     values.release(stage);
   }
 
-  PAGEWARP_DEVICE void finish(const Params& params, const WorkItem& item, PerRow<RowTotal> totals,
-                              const PerRow<RowTotal>& priors) {
-    if constexpr (kHasRuns) earlier.finish(sums);
-    if constexpr (Config::kFp8Cache) {
-      const float descale = descale_of(params.problem.v_descale, item);
+  PAGEWARP_DEVICE void finish(const Params& params, const WorkItem& item, Range segment,
+                              PerRow<RowTotal> totals, EarlierHalf<Config>& earlier) {
+    if constexpr (Config::kFp8Cache || Config::kFlex) {
+      const float descale = Config::kFlex ? params.problem.dropout.scale()
+                                          : descale_of(params.problem.v_descale, item);
       PAGEWARP_UNROLL
       for (float& sum : sums.values) ptx::pin(sum *= descale);
     }
-    if (item.prior_state != kNoState) {
-      fold_prior_states<kFirstColumn>(
-          params.problem, params.states, item, 0, [&](int r) { return priors.of[r]; }, sums,
-          totals);
+    const bool opens = segment.begin == item.blocks.begin;
+    const bool closes = segment.end == item.blocks.end;
+    // One jump over all that is rare, since a short call waits for each piece of code.
+    if (!opens | !closes | (item.prior_state != kNoState)) [[unlikely]] {
+      if (fresh_fragment_row(0) < item.used_rows(params.problem)) {
+        if (!opens) {
+          earlier.fold_into(sums, totals);
+        } else if (item.prior_state != kNoState) {
+          fold_prior_states<kFirstColumn>(params.problem, params.states, item, 0, sums, totals);
+        }
+        if (!closes) earlier.set_aside(sums, totals);
+      }
+      __syncwarp();
+      if (!closes) return;
     }
     write_output<typename Config::Out, kFirstColumn>(params.problem, params.states, item, 0, sums,
                                                      totals);
+    __syncwarp();
   }
 };
 
@@ -120,7 +134,11 @@ class Scorer {
     shared_.queue.for_each([&](const QueuedItem& item) {
       const Range blocks{uniform(item.blocks.begin), uniform(item.blocks.end)};
       if (!uniform(item.has_rows_for(params_.problem, 0))) return stand_by(blocks.size());
-      with_earlier_runs<Config>(blocks, [&](auto& earlier) { attend(item, blocks, earlier); });
+      queries_.wait();
+      fence_tile_writes();
+      EarlierHalf<Config> earlier;
+      for_each_segment(params_, blocks,
+                       [&](Range segment) { attend(item, segment, blocks.end - 1, earlier); });
     });
   }
 
@@ -140,42 +158,49 @@ class Scorer {
                 descale_of(problem.keys_hold_values ? problem.k_descale : problem.v_descale, item)};
   }
 
-  template <class Earlier>
-  PAGEWARP_DEVICE void attend(const WorkItem& item, Range blocks, Earlier& earlier) {
+  PAGEWARP_DEVICE void attend(const QueuedItem& item, Range blocks, int last_block,
+                              EarlierHalf<Config>& earlier) {
     const Range unmasked{uniform(item.unmasked_blocks.begin), uniform(item.unmasked_blocks.end)};
-    OutputHalf<Config, 0, Earlier> output{earlier, blocks};
+    OutputHalf<Config, 0> output;
     const ScoreDescales descales = descales_of(item);
     softmax_.clear();
-    queries_.wait();
-    fence_tile_writes();
 
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       Accumulator<kShape.block_keys> scores;
       int left = multiply_keys(scores, descales);
-      if (block == blocks.end - 1) queries_.release(0);
+      if (block == last_block) queries_.release(0);
       if (params_.logits.shape != LogitMap::Shape::none) shape_scores(scores, params_.logits);
-      if (!unmasked.contains(block)) mask_block(scores, params_.problem, item, 0, block);
+      MemberIf<Config::kFlex, FlexBlock<kShape.block_keys>> flex;
+      if constexpr (Config::kFlex) {
+        flex.edit(scores, params_.problem, params_.logits, item, 0,
+                  blocks_of_items(params_, shared_).block_at(item, block),
+                  !unmasked.contains(block));
+      } else if (!unmasked.contains(block)) {
+        mask_block(scores, params_.problem, item, 0, block);
+      }
 
       Weights<Config> weights;
       const Rescale rescale = softmax_.settle(softmax_.try_block(scores, weights), scores, weights);
+      if constexpr (Config::kFlex) {
+        if (params_.problem.dropout) {
+          flex.draw(params_.problem, item, 0,
+                    blocks_of_items(params_, shared_).block_at(item, block));
+          flex.drop(weights);
+        }
+      }
       hand_over(rescale, weights);
       if constexpr (!kLatent) {
         left = values_.wait();
         values_.skip();
       }
-      output.add(block, rescale, weights, values_, left);
+      clear_dead_values(params_, shared_, item, block, values_[left], 0);
+      output.add(rescale, weights, values_, left);
     }
 
-    // Only this warpgroup reads the prior totals, because it may overwrite them.
     const PerRow<RowTotal> totals = softmax_.totals();
-    PerRow<RowTotal> priors{};
-    PAGEWARP_UNROLL
-    for (int r = 0; r < kRowsPerThread && item.prior_state != kNoState; ++r) {
-      priors.of[r] = prior_total(params_.problem, params_.states, item, fragment_row(r));
-    }
-    hand_over(totals, priors);
-    output.finish(params_, item, totals, priors);
+    hand_over(totals);
+    output.finish(params_, item, blocks, totals, earlier);
   }
 
   /// In MLA, returns the stage of the left values, which it still holds.
@@ -224,12 +249,11 @@ class Scorer {
     full.arrive_as_warp();
   }
 
-  PAGEWARP_DEVICE void hand_over(const PerRow<RowTotal>& totals, const PerRow<RowTotal>& priors) {
+  PAGEWARP_DEVICE void hand_over(const PerRow<RowTotal>& totals) {
     Barrier& full = handovers_.acquire().full;
     PAGEWARP_UNROLL
     for (int r = 0; r < kRowsPerThread; ++r) {
       shared_.handover.totals[fragment_row(r)] = totals.of[r];
-      shared_.handover.priors[fragment_row(r)] = priors.of[r];
     }
     full.arrive_as_warp();
   }
@@ -266,18 +290,19 @@ class Follower {
     shared_.queue.for_each([&](const QueuedItem& item) {
       const Range blocks{uniform(item.blocks.begin), uniform(item.blocks.end)};
       if (!uniform(item.has_rows_for(params_.problem, 0))) return stand_by(blocks.size());
-      with_earlier_runs<Config>(blocks, [&](auto& earlier) { follow(item, blocks, earlier); });
+      EarlierHalf<Config> earlier;
+      for_each_segment(params_, blocks, [&](Range segment) { follow(item, segment, earlier); });
     });
   }
 
  private:
-  template <class Earlier>
-  PAGEWARP_DEVICE void follow(const WorkItem& item, Range blocks, Earlier& earlier) {
+  PAGEWARP_DEVICE void follow(const QueuedItem& item, Range blocks, EarlierHalf<Config>& earlier) {
     const auto& handover = shared_.handover;
-    OutputHalf<Config, 1, Earlier> output{earlier, blocks};
+    OutputHalf<Config, 1> output;
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       const int right = wait_for_right_half();
+      clear_dead_values(params_, shared_, item, block, values_[right], 1);
       handovers_.wait();
       Weights<Config> weights;
       PAGEWARP_UNROLL
@@ -288,14 +313,13 @@ class Follower {
       const PerRow<float> factors = own_rows(handover.factors);
       handovers_.release(0);
       const bool moved = __any_sync(kWholeWarp, factors.of[0] != 1 || factors.of[1] != 1) != 0;
-      output.add(block, {moved, factors}, weights, values_, right);
+      output.add({moved, factors}, weights, values_, right);
     }
 
     handovers_.wait();
     const PerRow<RowTotal> totals = own_rows(handover.totals);
-    const PerRow<RowTotal> priors = own_rows(handover.priors);
     handovers_.release(0);
-    output.finish(params_, item, totals, priors);
+    output.finish(params_, item, blocks, totals, earlier);
   }
 
   PAGEWARP_DEVICE void stand_by(int blocks) {

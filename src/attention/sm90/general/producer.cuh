@@ -3,6 +3,7 @@
 
 #include "attention/sm90/general/config.cuh"
 #include "attention/sm90/general/queries.cuh"
+#include "attention/sm90/general/tile_source.cuh"
 #include "attention/sm90/producer/kv_loader.cuh"
 #include "attention/sm90/producer/tile_scheduler.cuh"
 
@@ -10,15 +11,18 @@ namespace pagewarp::gpu::fwd::general {
 
 template <class Config>
 PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared, int warp) {
+  const auto blocks = blocks_of_items(params, shared);
   if (warp == 0) {
-    TileScheduler(params.problem, params.schedule, params.plan, shared.queue).run(params.merger);
+    TileScheduler(params.problem, params.schedule, params.plan, shared.queue, blocks)
+        .run(params.merger);
   } else if (warp == 1) {
     load_queries(params, shared);
   } else if (warp == 2) {
-    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue);
+    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue,
+                                       blocks);
   } else {
-    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline,
-                                         shared.queue);
+    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline, shared.queue,
+                                         blocks);
   }
 }
 

@@ -1,5 +1,6 @@
 // The table of general kernels. A pass runs the first row that serves it. Each row is compiled
-// for both 16-bit types of queries, and those of `Form::fp8` for FP8 queries too.
+// for both 16-bit types of queries, and those of `Form::fp8` for FP8 queries too, unless they are
+// for `flex`.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +17,9 @@ enum class QueryHome { registers, shared };
 
 /// Keys are late if they come from HBM, under stream-K, or through a cluster's gather. A row for
 /// those spends on a stage of keys what the next spends on staging its output.
-enum class Serves { any_keys, late_keys };
+///
+/// A call with a custom mask, ALiBi or dropout runs only a row for `flex`, and no other call does.
+enum class Serves { any_keys, late_keys, flex };
 
 enum class Form {
   plain,
@@ -35,20 +38,22 @@ struct Shape {
   int key_stages;
   int value_stages;
   QueryHome query_home;
-  Serves timing = Serves::any_keys;
+  Serves calls = Serves::any_keys;
 
   constexpr bool is_latent() const { return form == Form::latent || form == Form::fp8_latent; }
+  constexpr bool is_flex() const { return calls == Serves::flex; }
   constexpr bool has_fp8_cache() const { return form == Form::fp8 || form == Form::fp8_latent; }
   constexpr bool splits_columns() const { return form == Form::wide || is_latent(); }
   constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
   /// With two stages, the products would wait for the trip through the partner.
   constexpr bool can_share_gathers() const {
-    return key_stages > 2 && value_stages > 2 && !splits_columns();
+    return key_stages > 2 && value_stages > 2 && !splits_columns() && !is_flex();
   }
 
   bool serves(const Problem& problem) const {
     return has_fp8_cache() == problem.fp8_cache && is_latent() == problem.is_latent() &&
-           head_dim >= problem.k.width && value_dim >= problem.v.width;
+           is_flex() == problem.is_flex() && head_dim >= problem.k.width &&
+           value_dim >= problem.v.width;
   }
 };
 
@@ -70,6 +75,12 @@ inline constexpr std::array kShapes{
     Shape{Form::fp8,        128,  128,    2,    128,  2, 2,  QueryHome::registers},
     Shape{Form::fp8,        256,  256,    2,     48,  2, 2,  QueryHome::shared},
     Shape{Form::fp8_latent,  64,  512,    2,     32,  4, 4,  QueryHome::shared},
+    Shape{Form::plain,       64,   64,    2,    128,  4, 4,  QueryHome::registers, Serves::flex},
+    Shape{Form::plain,      128,  128,    2,    128,  2, 3,  QueryHome::registers, Serves::flex},
+    Shape{Form::plain,      256,  256,    2,     64,  2, 2,  QueryHome::shared,    Serves::flex},
+    Shape{Form::wide,       512,  512,    2,     64,  1, 1,  QueryHome::shared,    Serves::flex},
+    Shape{Form::fp8,        128,  128,    2,     64,  4, 4,  QueryHome::shared,    Serves::flex},
+    Shape{Form::fp8,        256,  256,    2,     32,  2, 2,  QueryHome::shared,    Serves::flex},
 };
 // clang-format on
 
@@ -80,7 +91,7 @@ consteval bool late_rows_have_the_next_rows_tiles() {
                       shape.block_keys);
   };
   return std::ranges::adjacent_find(kShapes, [&](const Shape& row, const Shape& next) {
-           return row.timing == Serves::late_keys && tiles(row) != tiles(next);
+           return row.calls == Serves::late_keys && tiles(row) != tiles(next);
          }) == kShapes.end();
 }
 static_assert(late_rows_have_the_next_rows_tiles());

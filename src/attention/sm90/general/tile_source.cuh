@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "attention/sm90/general/config.cuh"
+#include "attention/sm90/producer/block_lists.cuh"
 #include "attention/sm90/producer/loaded_tiles.cuh"
 
 namespace pagewarp::gpu::fwd::general {
@@ -38,6 +39,15 @@ PAGEWARP_DEVICE auto value_source(const Params& params, SharedMemory<Config>& sh
     return WidenedTiles(shared.widened_values, shared.widened_value_pipeline);
   } else {
     return LoadedTiles(params, shared.values, shared.value_pipeline);
+  }
+}
+
+template <class Config>
+PAGEWARP_DEVICE auto blocks_of_items(const Params& params, const SharedMemory<Config>& shared) {
+  if constexpr (Config::kFlex) {
+    return ListedBlocks<Config::kShape.block_keys>(params, shared.queue);
+  } else {
+    return BlockRanges{};
   }
 }
 

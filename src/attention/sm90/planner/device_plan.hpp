@@ -11,6 +11,10 @@
 
 namespace pagewarp::gpu {
 
+/// That a CTA has queued at most. They are enough never to hold the loaders back, even when each is
+/// a single block.
+inline constexpr int kQueuedItems = 8;
+
 /// A workspace may hold anything: `arrivals` start themselves, and whatever else is read here was
 /// written earlier in the same call.
 struct DevicePlan {
@@ -26,20 +30,28 @@ struct DevicePlan {
   WorkItem* first_round;
   PlanEntry* entries;
   float* states;
+  int* lists;  ///< Of blocks, for each item that a CTA has queued (producer/block_lists.cuh).
+  int list_capacity;
 
   /// `state_bytes` is the most that a pass of the call needs.
-  static size_t bytes(const Problem& problem, size_t state_bytes) {
-    return states_offset(problem) + kStateAlignment + state_bytes + kOverreadBytes;
+  static size_t bytes(const Problem& problem, size_t state_bytes, int list_capacity) {
+    return states_offset(problem, list_capacity) + kStateAlignment + state_bytes + kOverreadBytes;
   }
 
-  static DevicePlan in(void* workspace, const Problem& problem) {
+  static DevicePlan in(void* workspace, const Problem& problem, int list_capacity) {
     auto* counters = static_cast<Counters*>(workspace);
     auto* merges = reinterpret_cast<Merge*>(counters + 1);
     auto* first_round = reinterpret_cast<WorkItem*>(merges + Schedule::kMaxMerges);
-    char* states = static_cast<char*>(workspace) + states_offset(problem);
+    char* states = static_cast<char*>(workspace) + states_offset(problem, list_capacity);
     states += -reinterpret_cast<uintptr_t>(states) % kStateAlignment;
-    return {counters, merges, first_round, reinterpret_cast<PlanEntry*>(first_round + kMaxSms),
-            reinterpret_cast<float*>(states)};
+    auto* entries = reinterpret_cast<PlanEntry*>(first_round + kMaxSms);
+    return {counters,
+            merges,
+            first_round,
+            entries,
+            reinterpret_cast<float*>(states),
+            reinterpret_cast<int*>(entries + sequence_count(problem)),
+            list_capacity};
   }
 
  private:
@@ -50,8 +62,9 @@ struct DevicePlan {
       sizeof(Counters) + sizeof(Merge) * Schedule::kMaxMerges + sizeof(WorkItem) * kMaxSms;
   static_assert(kFixedBytes % alignof(PlanEntry) == 0);
 
-  static size_t states_offset(const Problem& problem) {
-    return kFixedBytes + sizeof(PlanEntry) * sequence_count(problem);
+  static size_t states_offset(const Problem& problem, int list_capacity) {
+    return kFixedBytes + sizeof(PlanEntry) * sequence_count(problem) +
+           sizeof(int) * kMaxSms * kQueuedItems * list_capacity;
   }
 };
 

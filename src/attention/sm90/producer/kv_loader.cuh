@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "attention/sm90/common/params.cuh"
+#include "attention/sm90/producer/block_lists.cuh"
 #include "attention/sm90/producer/cluster_gather.cuh"
 #include "attention/sm90/producer/work_queue.cuh"
 #include "pagewarp/device/paged_gather.cuh"
@@ -17,14 +18,16 @@ namespace pagewarp::gpu::fwd {
 enum class Operand { keys, values };
 
 /// Streams the blocks of every item through one pipeline, each as `kParts` tiles side by side.
-template <Operand kOperand, int kParts, class Loader, class Tile>
+template <Operand kOperand, int kParts, class Loader, class Tile, class Blocks>
 PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& tile,
-                                   Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
+                                   Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
+                                   Blocks places) {
   constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
   constexpr bool kPassesOn = std::is_same_v<Loader, ClusterGather<typename Tile::View>>;
   static_assert(!kPassesOn || kParts == 1, "a cluster gather has one load on its way at a time");
-  // Fetching a work id and making its item takes about as long as this many blocks.
-  constexpr int kLookaheadBlocks = 2;
+  // Fetching a work id and making its item takes about as long as this many blocks, and listing its
+  // blocks under a custom mask much longer.
+  const int lookahead = Blocks::kIsListed && params.problem.custom ? 16 : 2;
   // Tiles in flight under stream-K. More than HBM needs lets some SMs run ahead of the others, and
   // the ranges then end far apart. A gather takes so long to issue that it needs a second one.
   constexpr int kStreamedTiles =
@@ -41,7 +44,7 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
                       .column = 0,
                       .live = {sequence.key_offset + live.begin, sequence.key_offset + live.end}};
     const int request_block =
-        item.source == Source::stream_k ? -1 : greater(blocks.begin, blocks.end - kLookaheadBlocks);
+        item.source == Source::stream_k ? -1 : greater(blocks.begin, blocks.end - lookahead);
     const bool streamed = item.source != Source::tile_queue;
     const bool read_once =
         streamed || sequence.used_rows(problem) <= params.schedule.cluster_rows.value();
@@ -49,6 +52,9 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
       if (kOperand == Operand::keys && block == request_block) queue.mailbox.request_next();
+      if constexpr (Blocks::kIsListed) {
+        origin.token = sequence.key_offset + places.block_at(item, block) * Tile::View::kRows;
+      }
       auto lookup = loader.look_up(origin);
       if constexpr (kPassesOn) loader.pass_on();  // The block before, under this lookup.
       origin.token += Tile::View::kRows;
@@ -77,16 +83,17 @@ PAGEWARP_DEVICE int arrivals_of_fill(const Params& params) {
                                          : PagedTmaLoader<View>::kArrivals;
 }
 
-template <class Config, Operand kOperand, class Tile>
+template <class Config, Operand kOperand, class Tile, class Blocks = BlockRanges>
 PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
-                                 Pipeline<Tile::kStages>& pipeline, WorkQueue& queue) {
+                                 Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
+                                 Blocks places = {}) {
   using View = typename Tile::View;
   constexpr bool kIsKeys = kOperand == Operand::keys;
   constexpr int kParts = kIsKeys ? Config::kKeyParts : Config::kValueParts;
   const PagedTensor& tensor = kIsKeys ? params.problem.k : params.problem.v;
   const PageTable& table = params.problem.page_table;
   const auto stream = [&](auto loader) {
-    stream_blocks<kOperand, kParts>(params, loader, tile, pipeline, queue);
+    stream_blocks<kOperand, kParts>(params, loader, tile, pipeline, queue, places);
   };
   if (params.path == LoadPath::gather) return stream(PagedGather<View>(tensor, table));
   if constexpr (Config::kSharesGathers) {

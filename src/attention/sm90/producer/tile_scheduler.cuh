@@ -11,21 +11,23 @@
 #include "attention/sm90/common/params.cuh"
 #include "attention/sm90/common/split_merge_last_cta.cuh"
 #include "attention/sm90/planner/queue_sort.cuh"
+#include "attention/sm90/producer/block_lists.cuh"
 #include "attention/sm90/producer/work_queue.cuh"
 #include "runtime/sm90/collectives.cuh"
 
 namespace pagewarp::gpu::fwd {
 
 /// `Batch` is a `Problem`, or `OwnKeys`.
-template <class Batch>
+template <class Batch, class Blocks = BlockRanges>
 class TileScheduler {
  public:
   PAGEWARP_DEVICE TileScheduler(const Batch& problem, const Schedule& schedule,
-                                const DevicePlan& plan, WorkQueue& queue)
+                                const DevicePlan& plan, WorkQueue& queue, Blocks blocks = {})
       : problem_(problem),
         schedule_(schedule),
         plan_(plan),
         queue_(queue),
+        blocks_(blocks),
         writer_(queue.pipeline),
         fetcher_(queue.mailbox) {}
 
@@ -60,7 +62,9 @@ class TileScheduler {
 
  private:
   PAGEWARP_DEVICE void close() {
-    publish(0, [](QueuedItem& item) { item = {}; });
+    const auto [stage, full] = writer_.acquire();
+    if (lane_index() == 0) queue_.items[stage] = {};
+    full.arrive_as_warp();
   }
 
   PAGEWARP_DEVICE void publish_first_item() {
@@ -121,6 +125,7 @@ class TileScheduler {
     copy_as_warp<WorkItem>(
         item, plan_.first_round[work_id * schedule_.tiling.cluster_size + cluster_rank()]);
     item.source = Source::tile_queue;
+    blocks_.narrow(item);
     full.arrive_as_warp();
     fetcher_.expect_request();
     return item.is_work();
@@ -131,6 +136,7 @@ class TileScheduler {
   PAGEWARP_DEVICE void publish(int lane, Write write) {
     const auto [stage, full] = writer_.acquire();
     if (lane_index() == lane) write(queue_.items[stage]);
+    blocks_.narrow(queue_.items[stage]);
     full.arrive_as_warp();
     fetcher_.expect_request();
   }
@@ -139,6 +145,7 @@ class TileScheduler {
   const Schedule& schedule_;
   const DevicePlan& plan_;
   WorkQueue& queue_;
+  const Blocks blocks_;
   PipelineWriter<WorkQueue::kStages> writer_;
   TileFetcher fetcher_;
 };

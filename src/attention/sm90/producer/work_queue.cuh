@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/schedule/survey.hpp"
+#include "attention/sm90/planner/device_plan.hpp"
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/pipeline.cuh"
 #include "runtime/sm90/collectives.cuh"
@@ -37,9 +38,8 @@ struct RangeState {
   RangeEdges edges;
 };
 
-/// It has enough stages never to hold the loaders back, even when each item is a single block. The
-/// key loaders request the next work id.
-struct WorkQueue : ItemQueue<QueuedItem, 8> {
+/// The key loaders request the next work id.
+struct WorkQueue : ItemQueue<QueuedItem, kQueuedItems> {
   CtaSums<Survey> sums;
   RangeState range;
 

@@ -162,6 +162,46 @@ TEST(Planner, UnderInvarianceOnlyASequenceItselfDecidesItsCutsAndFolds) {
   EXPECT_GT(differ_without, kSeeds / 30);
 }
 
+TEST(Planner, UnderInvarianceATokenHasTheSameCutsAndFoldsInAnyChunk) {
+  for (int seed = 0; seed < kSeeds / 10; ++seed) {
+    Random random(seed);
+    BatchSpec spec = random_spec(random);
+    const Tiling tiles = random_tiles(random, spec);
+    const int keys = random.between(1, 1 << random.between(1, 18));
+    const auto tree_of_last_key = [&](int before, int after) {
+      const BatchSpec chunk{.requests = {{lesser(before + 1, keys) + after, keys + after}},
+                            .kv_heads = spec.kv_heads,
+                            .group = spec.group,
+                            .value_dim = spec.value_dim,
+                            .mask = {.left = spec.mask.left, .right = 0},
+                            .batch_invariant = true};
+      const auto trees = fold_trees(chunk, 0, random_workers(random, tiles, spec.kv_heads));
+      return trees[trees.size() - 1 - size_t{1} * after * spec.kv_heads * spec.group];
+    };
+    const uint64_t decoded = tree_of_last_key(0, 0);
+    ASSERT_EQ(tree_of_last_key(random.between(0, 4), random.between(0, 4)), decoded) << seed;
+    ASSERT_EQ(tree_of_last_key(random.between(0, 300), random.between(0, 300)), decoded) << seed;
+  }
+}
+
+TEST(Segments, IndicesAndBlocksAgree) {
+  for (const auto& [shortest, longest] : {std::pair{1, 1 << 20}, {4, 128}, {5, 170}, {512, 512}}) {
+    const Segments segments(shortest, longest);
+    int length = 0;
+    for (int index = 0, block = 0; block < 1 << 18; ++index) {
+      const Range own = segments.front_of({block, 1 << 30});
+      ASSERT_EQ(segments.first_block(index), block);
+      ASSERT_EQ(segments.index_of(block), index);
+      ASSERT_EQ(segments.index_of(own.end - 1), index);
+      ASSERT_TRUE(greater(length, shortest / 2 + 1) <= own.size() && own.size() <= longest);
+      for (length = greater(length, 1); length < own.size(); ++length) {
+        ASSERT_EQ(segments.first_longer_than(length, 1 << 30), index);
+      }
+      block = own.end;
+    }
+  }
+}
+
 testing::AssertionResult blocks_suit_row(const MaskRule& rule, const cpu::Plan& plan,
                                          const WorkItem& item, int row) {
   const Sequence& sequence = item.sequence;

@@ -13,6 +13,7 @@
 #include "attention/schedule/tile_queue.hpp"
 #include "attention/sm90/decode/shapes.hpp"
 #include "attention/sm90/general/shapes.hpp"
+#include "attention/sm90/single/shape.hpp"
 #include "support/random.hpp"
 
 namespace pagewarp::gpu::fwd {
@@ -104,7 +105,7 @@ void write_kernel(std::ostream& text, const Choice& choice) {
     constexpr std::array kForms{"plain", "fp8", "wide", "mla"};
     const general::Shape& shape = general::kShapes.at(choice.shape);
     text << kForms.at(static_cast<int>(shape.form)) << ' ' << shape.head_dim << '/'
-         << shape.value_dim << (shape.timing == general::Serves::late_keys ? " late" : "");
+         << shape.value_dim << (shape.calls == general::Serves::late_keys ? " late" : "");
   }
   text << ' ' << choice.schedule.tiling.rows << 'x' << choice.schedule.tiling.keys;
 }
@@ -116,6 +117,10 @@ std::string summary(const Step& step) {
   constexpr std::array kRoutes{"stream_k", "tile_queue", "both"};
   std::ostringstream text;
   for_each_choice(step, [&](const Problem& pass, const Choice& choice) {
+    if (choice.kernel == Kernel::single) {
+      text << "single";
+      return;
+    }
     const Schedule& schedule = choice.schedule;
     write_kernel(text, choice);
     text << " | " << kPaths.at(static_cast<int>(choice.path));
@@ -161,6 +166,18 @@ TEST(AttentionChoice, TheDecodeKernelHoldsSixteenRowsOfAnyGqaGroup) {
       {{.queries = 5}, "plain 128/128 late 128x128 | tma 16 | 128x1 | 8 | stream_k | kernel"},
       {{.heads = 17, .kv_heads = 1},
        "plain 128/128 late 128x128 | tma 16 | 128x1 | 1 | stream_k | kernel"},
+  });
+}
+
+TEST(AttentionChoice, OneDecodingSequenceNeedsNoPlan) {
+  expect_choices({
+      {{.batch = 1}, "single"},
+      {{.batch = 1, .queries = 4, .dim = 64, .page_size = 1}, "single"},
+      {{.batch = 2}, "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
+      {{.batch = 1, .fp8 = true},
+       "decode fp8 128 16x128 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
+      {{.batch = 1, .batch_invariant = true},
+       "plain 128/128 late 128x128 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
   });
 }
 
@@ -246,8 +263,22 @@ TEST(AttentionChoice, ASharedPrefixIsAPassOfItsOwn) {
       {{.prefix = 4096},
        "plain 128/128 late 128x128 | tma 16 | 128x1 | 8 | stream_k | kernel, then "
        "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
-      {{.prefix = 127}, "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
+      {{.batch = 512, .prefix = 127},
+       "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
   });
+}
+
+TEST(AttentionChoice, APrefixThatSavesUnder128MiBIsIgnored) {
+  for (Step step :
+       {Step{.batch = 33, .prefix = 1024}, Step{.batch = 2, .max_keys = 1 << 16, .prefix = 1 << 15},
+        Step{.batch = 33, .fp8 = true, .prefix = 2048},
+        Step{.batch = 33, .heads = 16, .kv_heads = 1, .dim = kMlaDim, .prefix = 3641}}) {
+    EXPECT_NE(summary(step).find(", then "), std::string::npos) << step.prefix;
+    --step.prefix;
+    const std::string ignoring = summary(step);
+    step.prefix = 0;
+    EXPECT_EQ(ignoring, summary(step));
+  }
 }
 
 TEST(AttentionChoice, BatchInvarianceKeepsToTheGeneralKernelAndWholeQueueTiles) {
@@ -269,8 +300,8 @@ TEST(AttentionChoice, OnlyACapturedCallOfManySplitsPaysForTheMergeKernel) {
        "wide 512/512 64x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
       {{.batch = 1, .max_keys = 512, .dim = 512, .submission = kCaptured},
        "wide 512/512 64x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
-      {{.batch = 1, .submission = kCaptured},
-       "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
+      {{.batch = 1, .dim = 256, .submission = kCaptured},
+       "decode 256 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
   });
 }
 
@@ -352,7 +383,9 @@ void expect_launchable(const Problem& pass, const Choice& choice) {
     EXPECT_EQ(schedule.route, Route::stream_k);
     EXPECT_EQ(tiling.cluster_size, 1);
   }
-  if (choice.kernel == Kernel::decode) {
+  if (choice.kernel == Kernel::single) {
+    EXPECT_TRUE(single::serves(pass));
+  } else if (choice.kernel == Kernel::decode) {
     EXPECT_TRUE(decode::kShapes.at(choice.shape).serves(pass));
     EXPECT_EQ(choice.merger, Merger::last_cta);
   } else {
@@ -408,8 +441,8 @@ TEST(AttentionChoice, UnderBatchInvarianceTheModelAloneDecidesWhatChangesBits) {
     const Schedule& schedule = choice.schedule;
     const general::Shape& shape = general::kShapes.at(choice.shape);
     return std::tuple(choice.kernel, shape.form, shape.head_dim, shape.value_dim,
-                      schedule.tiling.rows, schedule.tiling.keys, schedule.most_segments,
-                      schedule.segment_states, schedule.queue_splits);
+                      schedule.tiling.rows, schedule.tiling.keys, schedule.segments.first_block(1),
+                      schedule.segments.first_block(1000), schedule.queue_splits);
   };
   for (int seed = 0; seed < kSeeds; ++seed) {
     Random random(seed);

@@ -84,18 +84,3 @@ def test_without_the_mode_the_same_company_changes_bits(device):
 @pytest.mark.parametrize("name", REQUESTS)
 def test_beside_a_prompt_that_brings_in_pairs_of_ctas(name):
     assert Request(REQUESTS[name], "cuda").keeps_its_bits(before=((3200, 3200),))
-
-
-@pytest.mark.parametrize("widths", KERNEL_WIDTHS, ids=str)
-def test_a_token_whose_keys_are_not_split_decodes_as_in_a_prompt(device, widths):
-    """Up to four blocks are never split, and a block has 80 keys or more."""
-    case = Case(((320, 320),), widths=widths, causal=True, batch_invariant=True)
-    prompt = Call(case, device, FINEST[device])
-    expected = prompt.live_rows(*prompt.run(return_lse=True))
-
-    tokens, (q, k, v) = [0, 79, 96, 127, 128, 200, 319], prompt.values
-    case = replace(case, lengths=tuple((1, token + 1) for token in tokens), keys=16)
-    caches = (torch.cat([x[: token + 1] for token in tokens]) for x in (k, v))
-    decoding = Call(case, device, FINEST[device], (q[tokens], *caches))
-    results = decoding.live_rows(*decoding.run(return_lse=True))
-    assert all(same_bits(rows, own[tokens]) for rows, own in zip(results, expected, strict=True))

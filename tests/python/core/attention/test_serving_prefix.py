@@ -55,9 +55,9 @@ def test_every_kernel(device, widths, page):
 )
 def test_a_prefix_under_many_tiles(device, tokens, width, queries):
     """The prefix's tiles are queued and split, and go to clusters if they are many or even."""
-    batch = 70 if device == "cuda" else 25
-    lengths = tuple((tokens, 3210 + 5 * n) for n in range(batch))
-    case = Case(lengths, (4, 1), (width, width), queries, 16, causal=True, shared_prefix_len=3200)
+    batch, keys = (70, 7680) if device == "cuda" else (25, 3200)
+    lengths = tuple((tokens, keys + 10 + 5 * n) for n in range(batch))
+    case = Case(lengths, (4, 1), (width, width), queries, 16, causal=True, shared_prefix_len=keys)
     call = Call(case, device)
     call.check()
     if device == "cuda":
@@ -72,6 +72,14 @@ def test_only_the_first_sharers_pages_are_read(monkeypatch):
     table = call.arguments["page_table"].clone()
     table[1:, : 896 // 16] = -1
     assert same_bits(call.run(page_table=table), call.run())
+
+
+@pytest.mark.gpu
+def test_a_prefix_that_saves_too_few_reads_is_ignored():
+    call = Call(BASE.worth_sharing(), "cuda")
+    call.arguments["shared_prefix_len"] = 900
+    assert "shared prefix" not in call.describe()
+    assert same_bits(call.run(), call.run(shared_prefix_len=0))
 
 
 def test_validation_names_a_page_that_is_not_shared(device):

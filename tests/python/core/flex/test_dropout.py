@@ -143,7 +143,9 @@ WRAPPED = {
 }
 
 
-def assert_one_pattern_a_call(function: Callable[[Tensor], Tensor], device: str) -> None:
+def assert_one_pattern_a_call(
+    function: Callable[[Tensor], Tensor], device: str, *, has_own_generator: bool = False
+) -> None:
     grad_out = incoming(device)
     leaves = [identity(device).requires_grad_() for _ in range(2)]
     torch.manual_seed(0)
@@ -152,13 +154,17 @@ def assert_one_pattern_a_call(function: Callable[[Tensor], Tensor], device: str)
         out.backward(grad_out)
         assert_passes_agree(out.detach(), grad_out, v.grad)
     assert not torch.equal(*outs)
+    if has_own_generator:
+        torch.compiler.reset()
     torch.manual_seed(0)
     assert torch.equal(function(leaves[0]), outs[0])
 
 
 @pytest.mark.parametrize("how", WRAPPED)
 def test_both_passes_have_one_pattern(device: str, how: str) -> None:
-    assert_one_pattern_a_call(WRAPPED[how](), device)
+    """On a GPU, PyTorch gives a compiled checkpoint a generator, seeded at its first call."""
+    has_own_generator = device == "cuda" and how == "compiled-checkpoint"
+    assert_one_pattern_a_call(WRAPPED[how](), device, has_own_generator=has_own_generator)
 
 
 @pytest.mark.gpu

@@ -148,7 +148,7 @@ def test_batch_invariance(backend: str, widths: Widths, queries: int) -> None:
 
 LONG = FEATURES | {
     "documents": {"mask": MaskSpec("documents", 6)},
-    "tiles": {"mask": MaskSpec("tiles", 3)},  # The CTAs of a cluster need different blocks.
+    "tiles": {"mask": MaskSpec("tiles", 3)},  # Neighbouring tiles need different blocks.
     "tiles-by-head": {"mask": MaskSpec("tiles", 2, varies="head")},
     "empty-rows": {"mask": MaskSpec("all", empty_rows=((0, 130), (700, 1100), (1900, 2100)))},
     "unseen-keys": {"mask": MaskSpec("runs", runs=((5, 300), (1200, 1700)), fray=40)},

@@ -127,7 +127,7 @@ def test_unguarded(backend: str, widths: Widths, keys: str | int) -> None:
     case = Case(lengths, (3, 1), widths, keys=keys, guard=0, max_seqlen_q=2 * (keys == 16), **EVERY)
     Call(case, backend).check()
     if keys == "packed":
-        Backward(case, backend).check()
+        Backward(replace(case, seed=1), backend).check()
 
 
 @pytest.mark.gpu

@@ -95,6 +95,18 @@ def test_drafts_and_prompts(device, page, queries):
     Step(device, queries, page=page).check()
 
 
+@pytest.mark.parametrize(("queries", "length"), [(1, 1), (1, 2049), (4, 4), (4, 130)])
+@pytest.mark.parametrize("widths", WIDTHS[:3], ids=str)
+def test_one_sequence_whose_kernel_makes_the_write(device, widths, queries, length):
+    step = Step(device, [queries], [length], widths=widths)
+    assert not same_bits(step.check(), step.cache)
+    step.slots[0] = -1
+    step.check()
+    if device == "cuda":
+        step.slots[0] = 2**32 + 5
+        step.check()
+
+
 def test_sequences_with_no_keys_but_their_own(device):
     Step(device, (1, 4, 0, 2), (1, 4, 0, 2)).check()
 
