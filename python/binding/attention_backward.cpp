@@ -122,10 +122,10 @@ void implement(auto& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(pagewarp, library) {
   const std::string backward = BackwardArguments::kSchema;
   for (const Flex flex : {Flex::without, Flex::with}) {
-    const std::string forward =
-        "(" + AttentionArguments::schema({.last = Group::uncommon, .flex = flex});
+    const std::string forward = AttentionArguments::schema({.last = Group::uncommon, .flex = flex});
     const auto def = [&](const char* base, const std::string& rest) {
-      library.def(AttentionArguments::name(base, flex).append(forward).append(rest).c_str());
+      library.def(
+          AttentionArguments::name(base, flex).append("(").append(forward).append(rest).c_str());
     };
     def("attention_backward", backward + ", bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor)");
     def("attention_backward_out",
