@@ -4,7 +4,6 @@ One that adds a bias to its logits must be refused by name, and the summary list
 failure. One that cannot be made small, or whose inputs are not among those tried, is skipped.
 """
 
-import copy
 import inspect
 import re
 import warnings
@@ -17,6 +16,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -37,6 +37,11 @@ Run = Callable[[PreTrainedModel], Results]
 BIAS = re.compile("^pagewarp does not support (position_bias|an additive bias that is no mask)")
 # Eager attention's own gradients in float32 are further than 0.001 from those in float64.
 ILL_CONDITIONED = ("pp_doclayout_v4",)
+# In bfloat16 these are chaotic: a router's choice flips, or rounding the weights alone moves the
+# gradients by tenths.
+NEED_FLOAT16 = "gemma4_unified", "gemma4_unified_text", "phimoe", "xclip"
+# Without an `attention_mask` its eager attention is not causal, unlike its other back ends.
+NEEDS_A_MASK = ("moshi",) if Version(transformers.__version__) < Version("5.27") else ()
 
 
 def may_use_the_interface(model_type: str) -> bool:
@@ -89,7 +94,9 @@ def decoded(ids: Tensor, real: Tensor, model: PreTrainedModel) -> Results:
 
 
 def cases(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Run]]:
-    yield "full", partial(trained, inputs, None)
+    ones = {"attention_mask": torch.ones(ROWS, TOKENS, dtype=torch.long)}
+    full = inputs | ones if model.config.model_type in NEEDS_A_MASK else inputs
+    yield "full", partial(trained, full, None)
     if "attention_mask" not in inspect.signature(model.forward).parameters:
         return
     for name, real in padding_masks(inputs):
@@ -135,6 +142,8 @@ def test_an_architecture(device: str, model_type: str) -> None:
     """Within 0.001 in float32. In 16 bits, within twice eager attention's own error more."""
     warnings.simplefilter("ignore")
     dtype = PRECISION[device]
+    if dtype == torch.bfloat16 and model_type in NEED_FLOAT16:
+        dtype = torch.float16
     exact, inputs = small_model_and_inputs(model_type)
     runs = dict(cases(exact, inputs))
     try:
@@ -147,7 +156,9 @@ def test_an_architecture(device: str, model_type: str) -> None:
     if device != "cpu":
         runs = {name: run for name, run in runs.items() if if_it_runs(partial(run, exact), [])}
     if dtype != torch.float32 or model_type in ILL_CONDITIONED:
-        plain = copy.deepcopy(exact).to(device, dtype)
+        plain = built(exact.config, "eager")
+        plain.load_state_dict(exact.state_dict())
+        plain.to(device, dtype)
         exact.to(device, dtype).to(torch.float64 if dtype == torch.float32 else torch.float32)
     blind_rows = same_blind_rows(model_type)
     ours.to(device, dtype)
