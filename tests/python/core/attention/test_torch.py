@@ -35,6 +35,8 @@ def test_the_public_names():
         "attention",
         "find_prefixes",
         "grouped_mm",
+        "interval_mask",
+        "make_mask",
         "merge_states",
         "moe",
         "pack_experts",
@@ -42,7 +44,7 @@ def test_the_public_names():
         "select_keys",
         "sparse_attention",
     }
-    assert public == functions | {"PackedExperts", "flash_attn"}
+    assert public == functions | {"Mask", "PackedExperts", "flash_attn"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", pagewarp.__version__)
 
 
