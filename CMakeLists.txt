@@ -4,6 +4,7 @@ project(pagewarp VERSION 0.1.0 LANGUAGES CXX
 
 option(PAGEWARP_TESTS "Build the tests and the examples" OFF)
 option(PAGEWARP_PYTHON "Build the PyTorch binding" OFF)
+option(PAGEWARP_FLOAT16 "Build the GPU's dense attention and grouped product for float16 too" ON)
 option(PAGEWARP_STRICT "Fail on a warning, a register spill or a serialised wgmma" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -20,6 +20,8 @@ add_subdirectory(rowwise)
 add_subdirectory(abi)
 if(NOT PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE no_cuda.cpp)
+elseif(NOT PAGEWARP_FLOAT16)
+  target_sources(pagewarp_core PRIVATE no_float16.cpp)
 endif()
 
 # clang-tidy from PyPI has no omp.h. This shows it the compiler's, and changes nothing for the

@@ -26,18 +26,14 @@ if(PAGEWARP_CUDA)
     sm90/backward.cpp
     sm90/backward/bfloat16.cu
     sm90/backward/finish.cu
-    sm90/backward/float16.cu
     sm90/backward/prepare.cu
     sm90/backward/visits.cu
     sm90/common/split_merge.cu
     sm90/decode/bfloat16.cu
-    sm90/decode/float16.cu
     sm90/decode/float8.cu
     sm90/forward.cpp
     sm90/general/bfloat16.cu
     sm90/general/flex_bfloat16.cu
-    sm90/general/flex_float16.cu
-    sm90/general/float16.cu
     sm90/general/float8.cu
     sm90/planner/prefix_finder.cu
     sm90/planner/queue_planner.cu
@@ -48,6 +44,13 @@ if(PAGEWARP_CUDA)
     sm90/sparse/merge.cu
     sm90/sparse/mla/kernel.cu
     sm90/sparse/mla/list_union.cu)
+endif()
+if(PAGEWARP_CUDA AND PAGEWARP_FLOAT16)
+  target_sources(pagewarp_core PRIVATE
+    sm90/backward/float16.cu
+    sm90/decode/float16.cu
+    sm90/general/flex_float16.cu
+    sm90/general/float16.cu)
 endif()
 
 set_property(SOURCE cpu/backward.cpp cpu/forward.cpp cpu/sparse.cpp TARGET_DIRECTORY pagewarp_core

@@ -8,8 +8,10 @@ target_sources(pagewarp_core PRIVATE
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
     sm90/bfloat16.cu
-    sm90/float16.cu
     sm90/grouped_mm.cu)
+endif()
+if(PAGEWARP_CUDA AND PAGEWARP_FLOAT16)
+  target_sources(pagewarp_core PRIVATE sm90/float16.cu)
 endif()
 
 set_property(SOURCE cpu/grouped_mm.cpp TARGET_DIRECTORY pagewarp_core

@@ -1,4 +1,4 @@
-"""The wheel, as pip builds and installs it. It leaves out the kernels, which take minutes."""
+"""The wheel, as pip builds and installs it, without the kernels and the optimiser."""
 
 import json
 import os
@@ -26,7 +26,8 @@ def files_in(folder):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip("wheel", ROOT, "--wheel-dir", folder, "-Ccmake.define.PAGEWARP_CUDA=OFF")
+    settings = "PAGEWARP_CUDA=OFF", "CMAKE_CXX_FLAGS_RELEASE=-O0"
+    pip("wheel", ROOT, "--wheel-dir", folder, *(f"-Ccmake.define.{x}" for x in settings))
     (path,) = folder.glob("*.whl")
     return path
 
