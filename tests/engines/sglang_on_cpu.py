@@ -64,7 +64,9 @@ def changed(module, getter, **changes):
 
 
 def forked(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    """PyTorch remakes its thread pool after a fork. SGLang's loader threads would race to."""
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (1,)) as pool:
         return pool.submit(function, *arguments).result()
 
 
