@@ -85,8 +85,8 @@ def attention(
             batch of decoding rows skip a launch. A wrong value costs only time.
         shared_prefix_len: This many keys at the start of every sequence lie in the same pages,
             which are then read once for the whole batch.
-        batch_invariant: A sequence gets the same bits whatever else is in the batch, and however
-            it is stored.
+        batch_invariant: A token gets the same bits whatever else is in the batch, however it is
+            stored, and in prefill as in decoding.
         plan: From `pagewarp.plan`. It saves time, and never changes a result.
         out: Where to write the result. Every row is written.
         return_lse: Also returns each row's log-sum-exp, in float32 and to base e.
