@@ -28,6 +28,15 @@ FEATURES: dict[str, Options] = {
     "all": {"mask": MaskSpec(varies="batch head", bitmaps=""), "alibi": "heads", "dropout": 0.1},
 }
 EVERY = FEATURES["all"]
+each_feature = pytest.mark.parametrize("feature", FEATURES)
+
+# For about 2,000 tokens.
+LONG_FEATURES = FEATURES | {
+    "documents": {"mask": MaskSpec("documents", 6)},
+    "tiles": {"mask": MaskSpec("tiles", 3)},  # Neighbouring tiles need different blocks.
+    "tiles-by-head": {"mask": MaskSpec("tiles", 2, varies="head")},
+    "empty-rows": {"mask": MaskSpec("all", empty_rows=((0, 130), (700, 1100), (1900, 2100)))},
+}
 
 # For `BLOCKS`.
 MASKS = {

@@ -12,6 +12,7 @@ from support.flex_cases import (
     COMPANY,
     EVERY,
     FEATURES,
+    LONG_FEATURES,
     MAIN_WIDTHS,
     MASKS,
     RAGGED,
@@ -19,6 +20,7 @@ from support.flex_cases import (
     SHORT,
     WIDTHS,
     Widths,
+    each_feature,
     each_kernel,
     each_width,
 )
@@ -26,8 +28,6 @@ from support.gradients import Backward, check
 from support.masks import MaskSpec, from_runs
 
 FEW_KEYS = "1-intervals", "2-intervals"  # Some of their rows see two or three.
-
-each_feature = pytest.mark.parametrize("feature", FEATURES)
 
 
 @each_width([*WIDTHS, (40, 24)])
@@ -142,11 +142,7 @@ def test_an_lse_that_alibi_makes_huge(device: str, dtype: torch.dtype, width: in
     torch.testing.assert_close(v.grad, expected, rtol=1e-6, atol=0)
 
 
-LONG = FEATURES | {
-    "documents": {"mask": MaskSpec("documents", 6)},
-    "tiles": {"mask": MaskSpec("tiles", 3)},  # A row's sum passes over blocks that add nothing.
-    "tiles-by-head": {"mask": MaskSpec("tiles", 2, varies="head")},
-    "empty-rows": {"mask": MaskSpec("all", empty_rows=((0, 130), (700, 1100), (1900, 2100)))},
+LONG = LONG_FEATURES | {
     "unseen-keys": {"mask": MaskSpec("runs", runs=((135, 300), (1200, 1700)), fray=40)},
 }
 

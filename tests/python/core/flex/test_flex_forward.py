@@ -11,6 +11,7 @@ from support.flex_cases import (
     COMPANY,
     EVERY,
     FEATURES,
+    LONG_FEATURES,
     MAIN_WIDTHS,
     MASKS,
     RAGGED,
@@ -18,13 +19,12 @@ from support.flex_cases import (
     SHORT,
     WIDTHS,
     Widths,
+    each_feature,
     each_kernel,
     each_width,
 )
 from support.masks import MaskSpec
 from support.memory import same_bits
-
-each_feature = pytest.mark.parametrize("feature", FEATURES)
 
 
 @each_width([*WIDTHS, (40, 24)])
@@ -146,11 +146,7 @@ def test_batch_invariance(backend: str, widths: Widths, queries: int) -> None:
     assert same_bits(among.check()[0][:queries], alone)
 
 
-LONG = FEATURES | {
-    "documents": {"mask": MaskSpec("documents", 6)},
-    "tiles": {"mask": MaskSpec("tiles", 3)},  # Neighbouring tiles need different blocks.
-    "tiles-by-head": {"mask": MaskSpec("tiles", 2, varies="head")},
-    "empty-rows": {"mask": MaskSpec("all", empty_rows=((0, 130), (700, 1100), (1900, 2100)))},
+LONG = LONG_FEATURES | {
     "unseen-keys": {"mask": MaskSpec("runs", runs=((5, 300), (1200, 1700)), fray=40)},
 }
 
