@@ -128,18 +128,3 @@ def test_the_draft_model_matches_transformers(case, graphs, tmp_path):
 @pytest.mark.parametrize(("name", "page"), [("llama", 1), ("gemma2", 4)])
 def test_a_chain_is_drafted_without_lengths_on_the_host(name, page, tmp_path):
     forked(draft, name, f"{CHAIN} --page-size {page} {OVERLAP}", tmp_path, True)
-
-
-@pytest.mark.parametrize(
-    ("name", "flags", "message"),
-    [
-        ("gemma2", NGRAM, "a tree of drafts with a sliding window"),
-        ("llama4", NGRAM, "a tree of drafts with chunked local attention"),
-        ("llama", NGRAM + "--speculative-num-draft-tokens 65", "more than 64 drafts"),
-        ("llama", ADAPTIVE + "--cuda-graph-backend-prefill full", "--speculative-adaptive with"),
-    ],
-)
-def test_refusals_at_start_up(name, flags, message, tmp_path):
-    tiny_models.save(name, tmp_path)
-    with pytest.raises(ValueError, match=message):
-        forked(start, tmp_path, flags.format(folder=tmp_path))

@@ -54,9 +54,9 @@ def run(experts, layer):
     return experts(layer.x.clone(), StandardTopKOutput(layer.weights, layer.ids, None))
 
 
-def check_generation(scheduler, model):
-    prompts = tiny_models.prompts(100, 60)
-    requests, _ = generate(scheduler, prompts, 9, since=0)
+def check_generation(scheduler, model, lengths=(100, 60), tokens=9):
+    prompts = tiny_models.prompts(*lengths)
+    requests, _ = generate(scheduler, prompts, tokens, since=0)
     for prompt, request in zip(prompts, requests, strict=True):
         got = request.logprob.input_token_logprobs_val[1:]
         got += request.logprob.output_token_logprobs_val

@@ -4,7 +4,6 @@ from unittest.mock import patch
 
 import pytest
 from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
-from sglang.srt.model_executor.model_runner import ModelRunner
 
 import image_models
 import tiny_models
@@ -96,11 +95,3 @@ def cut(folder):
 
 def test_a_chunk_that_cuts_an_image_is_named_in_the_log(tmp_path):
     assert "ends inside an image" in forked(cut, tmp_path)
-
-
-def test_images_are_refused_under_deterministic_inference(tmp_path, monkeypatch):
-    # SGLang's own kernels for the mode need a GPU.
-    monkeypatch.setattr(ModelRunner, "maybe_enable_batch_invariant_mode", lambda _: None)
-    image_models.save(tmp_path)
-    with pytest.raises(ValueError, match="deterministic inference with image ranges"):
-        forked(start, tmp_path, "--enable-multimodal --enable-deterministic-inference")

@@ -19,6 +19,7 @@ assert added <= {
     "pagewarp.integrations.sglang.admission",
     "pagewarp.integrations.sglang.naming",
     "pagewarp.integrations.sglang.settings",
+    "pagewarp.integrations.sglang.traits",
     "sglang.srt.arg_groups.resolution_hooks",
     "sglang.srt.layers.attention.attention_registry",
 }, added

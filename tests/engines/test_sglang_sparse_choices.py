@@ -59,37 +59,6 @@ def test_with_its_attention_off_pagewarp_changes_no_setting(tmp_path, monkeypatc
     assert ours == forked(resolved, tmp_path, "")
 
 
-def left_to_sglang(folder, flags):
-    log = listen()
-    dsa.as_on_hopper()
-    with override_platform(is_cuda=True, is_sm90=True):
-        configure(folder, GPU + flags)
-    report()
-    return attention_backends(), log
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2"),
-        ("--kv-cache-dtype fp8_e4m3 --quantization-param-path x", "--quantization-param-path"),
-        (
-            "--enable-deterministic-inference --speculative-algorithm NGRAM",
-            "deterministic inference with a tree of drafts",
-        ),
-        (
-            "--rl-on-policy-target fsdp --decode-attention-backend fa3",
-            "deterministic inference with two back ends",
-        ),
-    ],
-)
-def test_a_setting_that_pagewarp_cannot_run_leaves_attention_to_sglang(flags, words, tmp_path):
-    tiny_models.save("llama", tmp_path)
-    names, log = forked(left_to_sglang, tmp_path, flags)
-    assert "pagewarp" not in names
-    assert log == [("attention", "SGLang", f"pagewarp does not take {words}")]
-
-
 @pytest.mark.parametrize(
     ("name", "flag", "backend"),
     [

@@ -35,15 +35,27 @@ def register() -> None:
 def _configured(_result: object, *_: object, role: str, **__: object) -> None:
     """A scheduler builds its model before its attention back end, so the experts cannot wait."""
     from sglang.srt.arg_groups.model_override_base import attention_backends_of
-    from sglang.srt.runtime_context import attention_backends, get_server_args
+    from sglang.srt.runtime_context import attention_backends, get_server_args, get_spec
 
-    # The arguments stay as they were given, whatever SGLang makes of them.
-    if role != "scheduler" or NAME not in attention_backends_of(get_server_args()):
+    if role != "scheduler":
         return
-    from pagewarp.integrations._engine_parts import Part
-    from pagewarp.integrations.sglang import experts, log, settings
+    arguments = get_server_args()  # They stay as they were given, whatever SGLang makes of them.
+    if NAME in (*attention_backends(), get_spec().speculative_draft_attention_backend):
+        from pagewarp.integrations.sglang import handover, log
 
-    names = attention_backends()
+        handover.register()
+        log.register()
+    if NAME in attention_backends_of(arguments):
+        _take_the_target(arguments)
+
+
+def _take_the_target(arguments: Any) -> None:
+    from sglang.srt.runtime_context import attention_backends
+
+    from pagewarp.integrations._engine_parts import Part
+    from pagewarp.integrations.sglang import experts, log, naming
+
+    names, reasons = attention_backends(), naming.reasons_of(arguments)
     if NAME in names:
         for phase, name in zip(("prefill", "decode"), names, strict=True):
             if name != NAME:
@@ -52,10 +64,8 @@ def _configured(_result: object, *_: object, role: str, **__: object) -> None:
         from pagewarp.integrations.sglang import sparse
 
         sparse.register()
-    elif "dsv4" not in names and (
-        (obstacles := settings.obstacles(get_server_args())) or Part.ATTENTION.is_off
-    ):
-        log.roster.takes(Part.ATTENTION, obstacles)
+    elif "dsv4" not in names and (reasons or Part.ATTENTION.is_off):
+        log.roster.takes(Part.ATTENTION, reasons)
     else:
         log.roster.leave("attention and experts", f"SGLang has put {names[0]} in pagewarp's place")
         return log.report()

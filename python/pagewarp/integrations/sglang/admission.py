@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pagewarp.integrations.sglang import NAME
+from pagewarp.integrations.sglang.traits import LLAMA_4
 
-LLAMA_4 = "Llama4ForConditionalGeneration", "Llama4ForCausalLM"
 _LISTED = "triton"
 
 

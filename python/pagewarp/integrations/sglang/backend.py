@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from sglang.srt.speculative.eagle_utils import default_tree_mask_mode
 from torch import Tensor
 
-from pagewarp.integrations.sglang import alibi, images, latent, support
+from pagewarp.integrations.sglang import alibi, images, latent, support, traits
 from pagewarp.integrations.sglang.layer import append, attend, paged
 from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, Step, tree_words
 
@@ -44,9 +44,9 @@ class PagewarpBackend(AttentionBackend):
         )
         self._is_latent = runner.use_mla_backend
         self._is_invariant = get_exec().deterministic.enable_deterministic_inference
-        self._chunk = support.chunk_of(runner)
+        self._chunk = traits.chunk_of(runner.model_config)
         self._slopes = alibi.slopes_of(runner.model)
-        self._has_images = images.has_ranges(runner)
+        self._has_images = traits.has_image_ranges(runner.model_config)
         if self._has_images:
             images.keep_out_of_graphs()
         self._draft = draft

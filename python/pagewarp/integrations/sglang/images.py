@@ -12,14 +12,6 @@ from sglang.srt.utils.log_utils import print_warning_once
 from pagewarp.integrations._image_ranges import ImageRange, StepImages
 from pagewarp.integrations.sglang.steps import Step
 
-_MODELS = ("Gemma3ForConditionalGeneration",)
-
-
-def has_ranges(runner: Any) -> bool:
-    """Whether the tokens of an image see each other. In most models they are causal."""
-    config = runner.model_config
-    return bool(config.is_multimodal) and config.hf_config.architectures[0] in _MODELS
-
 
 def of_prefill(batch: Any, step: Step) -> StepImages | None:
     """None for a step in which every query is causal."""
