@@ -18,12 +18,14 @@ import pagewarp
 from pagewarp import flash_attn
 from pagewarp.__main__ import _main
 from pagewarp._core import ops
-from pagewarp._tools.bench import catalog, chart, products
+from pagewarp._tools.bench import catalog, chart, command, products
 from pagewarp._tools.bench.batch import Batch
+from pagewarp._tools.bench.runners import Runner
 from pagewarp._tools.bench.saved import from_json, to_json
 from pagewarp._tools.bench.workloads import Attention, Sequences
 
 ROOT = Path(__file__).parents[3]
+RELEASED = Path(__file__).with_name("bench_0_1_0")
 DENSE = {"name": "dense", "seqs": [[1, 32, 32]], "heads": 2, "dim": 64}
 PRODUCT = {"name": "product", "groups": 3, "rows": 32, "n": 16, "k": 16}
 FILES = ["chart.png", "chart.svg", "results.json", "results.md"]
@@ -202,7 +204,7 @@ def test_an_ascii_terminal_gets_the_table_too(bench, monkeypatch):
 
 
 def test_listing_and_choosing(bench):
-    assert len(bench("--list").out.splitlines()) == 57
+    assert len(bench("--list").out.splitlines()) == 103
     rows = [line.split()[1] for line in bench("--list", "e8-up", "prefix").out.splitlines()]
     assert rows == ["prefix8k-b64", "e8-up"]
     assert "did you mean decode" in bench("decod").status
@@ -274,6 +276,86 @@ def test_records_serve_only_built_in_workloads_and_are_marked(bench, monkeypatch
         assert "FlashAttention-3†" in text
         assert "† The peer's time was recorded" in text
     assert "†" in chart_texts()
+
+
+def test_files_of_the_first_release_mean_what_they_did(bench):
+    """That release wrote the two results, and so the shapes and the work, for these workloads."""
+    assert bench("--redraw", str(RELEASED / "results.json"), "--out", "pagewarp-bench").status == 0
+    assert saved("results.md") == saved("results.md", RELEASED)
+    text = saved("results.json", RELEASED)
+    assert to_json(from_json(text)) == text
+    workloads = catalog.read(RELEASED / "workloads.jsonl")
+    assert [(x.name, x.suite, x.describe(), x.flops, x.bytes) for x in workloads] == [
+        (x.name, x.suite, x.shape, x.flops, x.bytes) for x in from_json(text).cases
+    ]
+    listing = bench("--w", str(RELEASED / "workloads.jsonl"), "--l", "--d", "cpu", "--o", "a").out
+    assert len(listing.splitlines()) == len(workloads)
+    assert bench("--r", str(RELEASED / "results.json"), "--o", "a").status == 0
+
+
+def test_tables_name_the_recorded_peers_and_the_losses(bench):
+    case = {"us": {"ours": 2.0, "vllm-fa3/plan": 2.5}, "recorded": {"fa3": 1.0}, "notes": {}}
+    peers = {"packages": {"vllm-fa3": "vllm 1"}, "absent": {"fa4": "it is not installed"}}
+    assert bench(*write_run(case=case, **peers), "--tables", "t.md").status == 0
+    head, losses, suite = Path("t.md").read_text(encoding="utf-8").split("\n### ")
+    assert "Timed alongside: vLLM's FA3 (vllm 1)." in head
+    assert "Recorded earlier, and not timed alongside: FlashAttention-3†." in head
+    assert "FlashAttention-4 is not timed: it is not installed" in head
+    row = "| a | c | 2.0 | FlashAttention-3† 1.0 | **0.50** | vLLM's FA3 2.5 | 1.25 |"
+    assert row in losses
+    assert row in suite
+    assert "FlashAttention-3" in chart_texts()
+
+    bench(*write_run(case=case | {"recorded": {}}), "--tables", "t.md")
+    head, losses, suite = Path("t.md").read_text(encoding="utf-8").split("\n### ")
+    assert "†" not in head
+    assert "Nowhere" in losses
+    assert suite.endswith("| a | c | 2.0 | vLLM's FA3 2.5 | 1.25 |\n")
+
+
+def test_text_stays_text_in_the_tables(bench):
+    text = "<b>[a](b) | `c` *d* &amp; #"
+    case = dict.fromkeys(["name", "suite", "shape"], text) | {"us": {"ours": 2, "fa4": 1}}
+    peers = {"packages": {"fa4": text}, "absent": {f"quack/{text}": text}}
+    bench(*write_run(case=case, device=text, **peers), "--tables", "t.md")
+    page = MarkdownIt().enable("table").parse(Path("t.md").read_text(encoding="utf-8"))
+    pieces = [piece for block in page for piece in block.children or ()]
+    assert {piece.type for piece in pieces} == {"text", "strong_open", "strong_close"}
+    assert sum(piece.content.count(text) for piece in pieces) == 10
+
+
+def test_continuing_runs_only_what_is_missing_or_had_a_problem(bench, monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setattr(pagewarp, "grouped_mm", lambda a, b, offs: a)
+        assert bench("--continue", "--skip", "torch", workloads=[PRODUCT, DENSE]).status != 0
+    dense = cases()["dense"]
+    assert list(dense["us"]) == ["ours"]
+    assert bench("--continue", workloads=[PRODUCT, DENSE, PRODUCT | {"name": "new"}]).status == 0
+    assert list(cases()) == ["product", "dense", "new"]
+    assert cases()["dense"] == dense
+    monkeypatch.setattr(pagewarp, "__version__", "9")
+    assert "cannot continue" in bench("--continue", workloads=[DENSE]).status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--skip torch,ours", "--skip has 'ours'; expected some of fa3"),
+        ("--compile 0", "--compile is 0; expected 1 to 64"),
+        ("--compile 2 --continue", "--compile saves no results"),
+        ("--tables t.md", "name its results.json with --redraw"),
+        ("--redraw r.json --skip fa3", "--redraw runs nothing"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(bench, arguments, cause):
+    assert cause in bench(*arguments.split()).status
+
+
+def test_compiling_tries_every_workload_and_saves_nothing(bench, monkeypatch):
+    monkeypatch.setattr(command, "Worker", lambda *options, timed: Runner(*options))
+    result = bench("--compile", "2", workloads=[DENSE, PRODUCT])
+    assert (result.status, result.err.count("ready\n")) == (0, 2)
+    assert os.listdir() == ["w.jsonl"]
 
 
 @pytest.mark.gpu

@@ -13,6 +13,10 @@ from pagewarp._tools.messages import Refusal
 
 GOOD = '{"name": "décodage", "seqs": [[2, 1, 40]], "page": 16}'
 PRODUCT = {"groups": 4, "rows": 64, "n": 16, "k": 32}
+MASK = {"kind": "masks", "mask": "video", "tokens": 64, "size": 4}
+SPARSE = {"kind": "sparse", "seqs": [[1, 1, 64]], "top": 16, "heads": 2}
+INDEXER = SPARSE | {"kind": "indexer"}
+EXPERTS = {"kind": "experts", "tokens": 4, "experts": 4, "topk": 2, "hidden": 32, "inner": 16}
 
 
 @pytest.fixture
@@ -24,13 +28,14 @@ def read(tmp_path):
     return from_text
 
 
-def test_every_built_in_workload_has_a_record():
+def test_the_built_in_suites_and_their_records():
     workloads = catalog.read(catalog.BUILT_IN)
     assert collections.Counter(load.suite for load in workloads) == {
-        "prefill": 16, "decode": 16, "mixed": 4, "prefix": 1, "fp8": 4, "mla": 3, "backward": 4,
-        "gemm": 9,
+        "prefill": 17, "decode": 18, "mixed": 4, "prefix": 1, "fp8": 5, "mla": 5, "backward": 4,
+        "gemm": 9, "masks": 8, "sparse": 8, "indexer": 5, "experts": 17, "experts-train": 2,
     }  # fmt: skip
-    assert [load.name for load in workloads] == list(catalog.records("NVIDIA H100 80GB HBM3"))
+    assert {load.name for load in workloads} > set(catalog.records("NVIDIA H100 80GB HBM3"))
+    assert max(load.footprint for load in workloads) < 12 << 30
 
 
 @pytest.mark.parametrize(
@@ -122,6 +127,27 @@ def attention(**fields):
         (json.dumps(PRODUCT | {"n": 12}), "n is 12; expected a multiple of 8"),
         (json.dumps(PRODUCT | {"rows": 9, "ragged": "k"}), "rows is 9; expected a multiple of 8"),
         (json.dumps(PRODUCT | {"ragged": "n"}), 'ragged is "n"; expected "m" or "k"'),
+        (attention(apart=1), "apart is 1; expected true or false"),
+        (attention(q_dtype="e4m3"), 'q_dtype is "e4m3"; expected "bfloat16"'),
+        (attention(dtype="e4m3", q_dtype="bfloat16"), "a page size for bfloat16 queries"),
+        (attention(top=8), 'kind is missing, and "top" needs it; expected "sparse" or "indexer"'),
+        (attention(kind=["moe"]), 'kind is ["moe"]; expected "masks" or "sparse"'),
+        (json.dumps(MASK | {"mask": "doc"}), 'mask is "doc"; expected "documents" or'),
+        (json.dumps(MASK | {"tokens": 2**20}), "expected an integer from 1 to 131072"),
+        (json.dumps(MASK | {"size": 0.1}), "size is 0.1; expected an integer from 1 to 64"),
+        (json.dumps(MASK | {"heads": [6, 4]}), "the second to divide the first"),
+        (json.dumps(MASK | {"suite": "backward"}), 'another for a line without "backward": true'),
+        (json.dumps(SPARSE | {"page": 16}), '"page" is not a key of sparse attention'),
+        (json.dumps(SPARSE | {"format": "ds-v4", "dim": 576}), "dim is 576; expected 512 in ds-v4"),
+        (json.dumps(SPARSE | {"ratio": 4}), "ratio is 4; expected 1 without a window"),
+        (json.dumps(SPARSE | {"seqs": [[2**23, 1, 1]]}), "8388608 sequences; expected at most"),
+        (json.dumps(INDEXER | {"top": 8193}), "top is 8193; expected an integer from 1 to 8192"),
+        (json.dumps(INDEXER | {"heads": None}), "heads is missing, and an indexer needs it"),
+        (json.dumps(EXPERTS | {"topk": 5}), "topk is 5; expected an integer from 1 to 4"),
+        (json.dumps(EXPERTS | {"tokens": 2**24}), "expected an integer from 1 to 8388608"),
+        (json.dumps(EXPERTS | {"format": "int4"}), "inner is 16; expected an integer from 32"),
+        (json.dumps(EXPERTS | {"hidden": 48}), "hidden is 48; expected a multiple of 32"),
+        (json.dumps(EXPERTS | {"format": "mxfp4", "backward": True}), '"bfloat16" in a backward'),
     ],
 )
 def test_a_bad_line_is_refused_with_its_number_and_cause(read, line, cause):

@@ -12,7 +12,7 @@ import torch
 
 import pagewarp
 from pagewarp import _shim, flash_attn
-from pagewarp._tools.bench import limits, lines, peers
+from pagewarp._tools.bench import limits, lines
 from pagewarp._tools.bench.measure import measure
 from pagewarp._tools.bench.peers import Peers
 from pagewarp._tools.bench.timing import Timer, median_microseconds
@@ -34,6 +34,10 @@ WORKLOADS = {
     "prefix": (DECODE | {"shared": 32}, PLANNED),
     "fp8-dense": (DENSE | {"dtype": "e4m3"}, ["ours"]),
     "fp8-paged": (DECODE | {"dtype": "e4m3"}, [*PLANNED, "ours/bf16-q"]),
+    "fp8-wide-queries-apart": (
+        DECODE | {"dtype": "e4m3", "q_dtype": "bfloat16", "apart": True},
+        ["ours/bf16-q", "ours/bf16-q-no-plan"],
+    ),
     "latent": ({"seqs": [[2, 2, 70]], "heads": [4, 1], "dim": [576, 512], "page": 64}, PLANNED),
     "backward": (DENSE | {"suite": "backward"}, ["ours", "cudnn", "fa2"]),
     "backward-window": (RAGGED | {"suite": "backward", "window": 8}, ["ours"]),
@@ -45,7 +49,7 @@ WORKLOADS = {
 
 def run(fields, device="cpu", **found):
     small = {"heads": [4, 2], "dim": 64} if "seqs" in fields else {}
-    return measure(lines.parse(json.dumps(small | fields), "test"), device, Peers(**found))
+    return measure(lines.parse(json.dumps(small | fields), "test"), device, Peers(found))
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -167,7 +171,8 @@ def test_flashinfer_gets_the_same_pages(options, more):
 @pytest.fixture
 def importable(monkeypatch):
     """Puts a folder first on the path, and forgets the peers that were imported from it."""
-    names = "flash_attn_interface", "flashinfer"
+    names = "flash_attn_interface", "flashinfer", "flash_attn", "flash_attn.cute"
+    names += ("flash_attn.cute.interface",)
     for name in names:
         monkeypatch.delitem(sys.modules, name, raising=False)
     yield monkeypatch.syspath_prepend
@@ -175,21 +180,24 @@ def importable(monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_the_shim_is_no_peer(importable):
+@pytest.mark.parametrize("library", ["fa3", "fa4"])
+def test_the_shim_is_no_peer(importable, library):
     importable(_shim.FOLDER)
-    found = peers.find()
-    assert found.fa3 is None
-    assert "shim" in found.missing["fa3"]
+    found = Peers(search=True)
+    assert found.get(library) is None
+    assert "shim" in found.absent[library]
 
 
 def test_a_broken_peer_is_told_from_an_absent_one(importable, tmp_path):
     (tmp_path / "flash_attn_interface.py").write_text("def flash_attn_func(): ...")
     (tmp_path / "flashinfer.py").write_text("import its_absent_dependency")
     importable(tmp_path)
-    found = peers.find()
-    assert found.fa3.__name__ == "flash_attn_interface"
-    assert list(found.missing) == ["flashinfer"]
-    assert "its_absent_dependency" in found.missing["flashinfer"]
+    found = Peers(search=True)
+    assert found.get("fa3").__name__ == "flash_attn_interface"
+    assert found.get("flashinfer") is None
+    assert (list(found.packages), list(found.absent)) == (["fa3"], ["flashinfer"])
+    assert "its_absent_dependency" in found.absent["flashinfer"]
+    assert Peers(search=True, skipped=["fa3"]).get("fa3") is None
 
 
 def test_a_workload_too_large_is_not_allocated(device):

@@ -4,6 +4,7 @@ Lengths are in points, from the top left. The ground is opaque, to suit light an
 """
 
 import math
+import textwrap
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,16 +16,16 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
 from matplotlib.textpath import text_to_path
 
-from pagewarp._tools.bench.results import RECORDED_NOTE, Case, Run, mean_speedup
+from pagewarp._tools.bench.results import RECORDED_NOTE, Case, Run, mean_speedup, standing
 
-TIE = 2  # Percent. Cards differ by as much.
 MOST_COLUMNS = 3
 ROWS_OF_ONE_COLUMN = 14
 LEAST_WIDTH = 480
-MARGIN, GUTTER, HEADER, FOOTER = 14, 18, 50, 36
+MARGIN, GUTTER, HEADER, FOOTER = 14, 18, 50, 12
 ROW, BAR = 12, 8
-LEAST_BARS_WIDTH, VALUE_WIDTH = 84, 36
-FONT_SIZE = 8.5
+LEAST_BARS_WIDTH, VALUE_WIDTH = 96, 36
+FONT_SIZE, SMALL_SIZE = 8.5, 7.5
+SMALL_LETTER = 4.2  # Its width, on average.
 PNG_DPI = 192
 MOST_PIXELS, MOST_AREA = 30_000, 1e8  # Of the PNG: its height, and its height times its width.
 MOST_CASES = 2000
@@ -83,6 +84,14 @@ def _width(name: str, weight: str = "normal") -> float:
     return float(text_to_path.get_text_width_height_descent(_short(name), font, ismath=False)[0])
 
 
+def _notes(run: Run, letters: int) -> list[str]:
+    """The lines under the bars."""
+    best = {peer.name + peer.mark for case in run.cases if (peer := case.best_peer)}
+    text = f"{standing(run.cases)}. Best peers: {', '.join(sorted(best, key=str.lower))}."
+    lines = textwrap.wrap(text, letters, break_on_hyphens=False)
+    return [*lines, RECORDED_NOTE] if run.leans_on_records else lines
+
+
 class _Chart:
     def __init__(self, run: Run) -> None:
         columns = _columns(run.suites)
@@ -92,7 +101,8 @@ class _Chart:
         needed = self._names_width + LEAST_BARS_WIDTH + VALUE_WIDTH
         self._column_width = max(needed, (LEAST_WIDTH - gaps) / len(columns))
         width = gaps + len(columns) * self._column_width
-        height = HEADER + ROW * max(map(_rows, columns)) + FOOTER
+        notes = _notes(run, int((width - 2 * MARGIN) / SMALL_LETTER))
+        height = HEADER + ROW * (max(map(_rows, columns)) + len(notes)) + FOOTER
 
         # On a logarithmic scale, half as fast is as long a bar as twice as fast.
         logs = [math.log(case.speedup) for case in run.cases if case.speedup]
@@ -103,28 +113,19 @@ class _Chart:
         self.figure = Figure(figsize=(width / 72, height / 72), facecolor="white")
         self._axes = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
         self._axes.set_axis_off()
-        self._captions(run, height)
+        self._captions(run, notes, height)
         for index, column in enumerate(columns):
             left, top = MARGIN + index * (self._column_width + GUTTER), HEADER
             for name, cases in column.items():
                 self._suite(name, cases, left, top)
                 top += ROW * (1 + len(cases))
 
-    def _captions(self, run: Run, height: float) -> None:
+    def _captions(self, run: Run, notes: list[str], height: float) -> None:
         title = f"Speed-up over the best peer: {mean_speedup(run.cases):.2f} in the geometric mean"
         self._text(MARGIN, 19, title, size=12, weight="bold")
         self._text(MARGIN, 35, run.setting, color=FAINT)
-
-        peers = {case.best_peer.name for case in run.cases if case.best_peer}
-        percents = [round(100 * case.speedup) - 100 for case in run.cases if case.speedup]
-        ahead, behind = sum(x > TIE for x in percents), sum(x < -TIE for x in percents)
-        level = len(percents) - ahead - behind
-        counts = f"Ahead on {ahead}, within {TIE}% on {level}, behind on {behind}"
-        notes = [f"{counts}. Best peers: {', '.join(sorted(peers, key=str.lower))}."]
-        if run.leans_on_records:
-            notes.append(RECORDED_NOTE)
-        for index, note in enumerate(notes):
-            self._text(MARGIN, height - FOOTER + ROW * (index + 1), note, color=FAINT, size=7.5)
+        for index, note in enumerate(notes, start=1 - len(notes)):
+            self._text(MARGIN, height - FOOTER + ROW * index, note, color=FAINT, size=SMALL_SIZE)
 
     def _suite(self, name: str, cases: list[Case], left: float, top: float) -> None:
         self._box(left - 3, top + 0.5, self._column_width + 6, ROW - 1, BAND)
@@ -146,6 +147,9 @@ class _Chart:
         color = BEHIND if speedup < 1 else AHEAD
         self._box(left + self._parity, middle - BAR / 2, length, BAR, color)
         self._value(left, middle, speedup)
+        room = self._column_width - self._parity - VALUE_WIDTH
+        if case.behind and SMALL_LETTER * len(peer.name) <= room + 4:
+            self._text(left + self._parity + 3, middle, peer.name, color=BEHIND, size=SMALL_SIZE)
         if peer.recorded:
             self._text(right, middle, peer.mark, color=FAINT, ha="right")
 

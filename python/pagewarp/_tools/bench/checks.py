@@ -23,6 +23,7 @@ class Trial(NamedTuple):
     calls: Sequence[Call]
     error: float
     tolerance: float = TOLERANCE
+    eager: bool = False  # They go through autograd, and so are not captured in a graph.
 
 
 Trials = dict[str, Callable[[], Trial]]
@@ -33,6 +34,15 @@ def relative_error(result: Tensor, exact: Tensor) -> float:
     size = float(exact.norm()) or math.sqrt(max(exact.numel(), 1))
     error = float((result.detach().double() - exact).norm()) / size
     return math.inf if math.isnan(error) else error
+
+
+def all_finite(*tensors: Tensor) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` of `count` indices, evenly from the first to the last."""
+    return sorted({step * (count - 1) // (most - 1) for step in range(most)})
 
 
 def visible(load: Attention, rows: Tensor, queries: int, keys: int) -> Tensor:
@@ -113,7 +123,7 @@ class Gradients:
 
     def error(self, gradients: Sequence[Tensor]) -> float:
         """The worst of those of `q`, `k` and `v`, or infinite if any value is not finite."""
-        if not all(gradient.isfinite().all() for gradient in gradients):
+        if not all_finite(*gradients):
             return math.inf
         pairs = zip(self._sample(gradients), self._exact, strict=True)
         return max(relative_error(result, exact) for result, exact in pairs)

@@ -1,21 +1,25 @@
-"""What `pagewarp bench` does: list workloads, run them, or draw a saved run again."""
+"""What `pagewarp bench` does: list workloads, compile for them, run them, or redraw a saved run."""
 
 import importlib.util
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import torch
 
 import pagewarp
 from pagewarp._core import ops
-from pagewarp._tools.bench import catalog, peers, saved
+from pagewarp._tools.bench import catalog, saved
 from pagewarp._tools.bench.json_fields import BadField
-from pagewarp._tools.bench.measure import check_device, measure
-from pagewarp._tools.bench.results import LIBRARIES, Case, Run
+from pagewarp._tools.bench.results import LIBRARIES, OURS, Case, Run, library_of
+from pagewarp._tools.bench.runners import Runner, Worker
 from pagewarp._tools.bench.workloads import Workload
 from pagewarp._tools.messages import Refusal, printable
+
+MOST_JOBS = 64
 
 
 def list_workloads(file: Path | None, wanted: Sequence[str]) -> None:
@@ -26,46 +30,112 @@ def list_workloads(file: Path | None, wanted: Sequence[str]) -> None:
         print(f"{load.suite:{suites}}  {load.name:{names}}  {load.describe()}")
 
 
-def benchmark(file: Path | None, wanted: Sequence[str], device: str, folder: Path) -> bool:
+def benchmark(
+    file: Path | None,
+    wanted: Sequence[str],
+    device: str,
+    folder: Path,
+    *,
+    skipped: Sequence[str] = (),
+    continued: bool = False,
+) -> bool:
     """Whether pagewarp ran every workload, and was right. An interrupted run is reported too."""
     workloads = _workloads(file, wanted)
-    if device == "cuda" and (reason := ops.why_no_gpu()):
-        raise Refusal(f"{reason}; --device cpu runs small workloads on the CPU")
+    _check_request(device, skipped)
     _prepare(folder)
-
     run = _new_run(device)
-    found = peers.find() if device == "cuda" else peers.Peers()
+    if continued and (folder / "results.json").exists():
+        run = _earlier_run(folder / "results.json", like=run)
+    cases = {case.name: case for case in run.cases}
+    done = {(case.name, case.shape) for case in run.cases if not case.problems}
+    workloads = [load for load in workloads if (load.name, load.describe()) not in done]
     records = {} if file else catalog.records(run.device)
-    for library, reason in found.missing.items():
-        _say(f"{LIBRARIES[library]} is not timed: {reason}")
 
-    total, width = len(workloads), max(len(load.name) for load in workloads)
+    runner = Worker(device, skipped) if device == "cuda" else Runner(device, skipped)
     try:
-        for number, load in enumerate(workloads, start=1):
-            _say(f"[{number:{len(str(total))}}/{total}] {load.name:{width}}  ", end="")
-            case = measure(load, device, found)
+        for load, label in zip(workloads, _labels(workloads), strict=True):
+            _say(label, end="")
+            case = cases[load.name] = runner.measure(load)
             if case.failure is None and (record := records.get(load.name)):
                 case.stand_in(record.peers)
                 case.target = record.target
-            run.cases.append(case)
+            run.cases = list(cases.values())
+            run.packages |= runner.packages
+            absent = (run.absent | runner.absent).items()
+            run.absent = {library: why for library, why in absent if library not in run.packages}
             _save(run, folder)
             _say(_outcome(case))
-            check_device(device)
     finally:
+        runner.close()
         if run.cases:
             _save(run, folder)
             _report(run, folder)
     return all(case.sound for case in run.cases)
 
 
-def redraw(file: Path, wanted: Sequence[str], folder: Path) -> None:
-    try:
-        run = saved.from_json(catalog.read_text(file))
-    except BadField as error:
-        raise Refusal(f"{file} is not a results.json of this command: {error}") from None
+def compile_peers(
+    file: Path | None, wanted: Sequence[str], device: str, skipped: Sequence[str], jobs: int
+) -> None:
+    """Runs every variant once, in `jobs` processes, which fills the peers' caches on disk."""
+    if not 1 <= jobs <= MOST_JOBS:
+        raise Refusal(f"--compile is {jobs}; expected 1 to {MOST_JOBS} processes")
+    workloads = _workloads(file, wanted)[::-1]  # The last suites compile the longest.
+    _check_request(device, skipped)
+    waiting = list(zip(workloads, _labels(workloads), strict=True))
+    queue = iter(waiting)
+
+    def work() -> None:
+        with closing(Worker(device, skipped, timed=False)) as worker:
+            for load, label in queue:
+                _say(label + ("  ".join(worker.measure(load).problems) or "ready"))
+
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            for job in [threads.submit(work) for _ in range(jobs)]:
+                job.result()
+        finally:
+            waiting.clear()
+
+
+def redraw(file: Path, wanted: Sequence[str], folder: Path, tables: Path | None = None) -> None:
+    run = _saved_run(file)
     run.cases = catalog.choose(run.cases, wanted)
     _prepare(folder)
+    if tables:
+        from pagewarp._tools.bench import sections
+
+        tables.write_text(sections.markdown(run), encoding="utf-8")
     _report(run, folder)
+
+
+def _saved_run(file: Path) -> Run:
+    try:
+        return saved.from_json(catalog.read_text(file))
+    except BadField as error:
+        raise Refusal(f"{file} is not a results.json of this command: {error}") from None
+
+
+def _earlier_run(file: Path, like: Run) -> Run:
+    run = _saved_run(file)
+    if run.setting != like.setting:
+        raise Refusal(f"cannot continue {file}: it is of {run.setting}; expected {like.setting}")
+    return run
+
+
+def _check_request(device: str, skipped: Sequence[str]) -> None:
+    peers = [library for library in LIBRARIES if library != OURS]
+    for name in skipped:
+        if library_of(name) not in peers:
+            raise Refusal(f"--skip has {name!r}; expected some of {', '.join(peers)}")
+    if device == "cuda" and (reason := ops.why_no_gpu()):
+        raise Refusal(f"{reason}; --device cpu runs small workloads on the CPU")
+
+
+def _labels(workloads: Sequence[Workload]) -> list[str]:
+    """The start of each one's line of progress."""
+    total, width = str(len(workloads)), max((len(load.name) for load in workloads), default=0)
+    numbered = enumerate(workloads, start=1)
+    return [f"[{number:{len(total)}}/{total}] {load.name:{width}}  " for number, load in numbered]
 
 
 def _workloads(file: Path | None, wanted: Sequence[str]) -> list[Workload]:
@@ -93,7 +163,7 @@ def _new_run(device: str) -> Run:
 
 def _say(text: str, end: str = "\n") -> None:
     """Plain lines suit a log, and need no thread that would disturb the timing to redraw them."""
-    print(printable(text), end=end, file=sys.stderr, flush=True)
+    print(printable(text) + end, end="", file=sys.stderr, flush=True)
 
 
 def _outcome(case: Case) -> str:

@@ -17,10 +17,17 @@ def pagewarp_variants(batch: Batch) -> dict[str, Variant]:
         return {"ours": partial(_unpaged, flash_attn, batch)}
     paged = partial(_paged, flash_attn, batch)
     variants: dict[str, Variant] = {"ours": paged, "ours/plan": partial(paged, plan=True)}
+
+    def widened(layer: Layer, plan: bool = True) -> Forward:
+        return paged(layer._replace(q=layer.q.to(torch.bfloat16)), plan=plan)
+
+    if batch.load.wide_queries:
+        return {
+            WIDENED_QUERIES: widened,
+            f"{WIDENED_QUERIES}-no-plan": partial(widened, plan=False),
+        }
     if batch.load.fp8:
-        variants[WIDENED_QUERIES] = lambda layer: paged(
-            layer._replace(q=layer.q.to(torch.bfloat16)), plan=True
-        )
+        variants[WIDENED_QUERIES] = widened
     return variants
 
 
@@ -35,7 +42,7 @@ def fa3_variants(fa3: ModuleType, batch: Batch) -> dict[str, Variant]:
     }
 
 
-def _mask(batch: Batch) -> dict[str, Any]:
+def mask_options(batch: Batch) -> dict[str, Any]:
     window = batch.load.window
     return {"causal": batch.load.causal, "window_size": (window - 1, 0) if window else (-1, -1)}
 
@@ -43,9 +50,9 @@ def _mask(batch: Batch) -> dict[str, Any]:
 def _unpaged(library: ModuleType, batch: Batch, layer: Layer) -> Forward:
     load, inputs = batch.load, layer[:3]
     if load.uniform:
-        return partial(library.flash_attn_func, *map(batch.dense, inputs), **_mask(batch))
+        return partial(library.flash_attn_func, *map(batch.dense, inputs), **mask_options(batch))
     extents = batch.query_offsets, batch.key_offsets, load.max_queries, load.max_keys
-    return partial(library.flash_attn_varlen_func, *inputs, *extents, **_mask(batch))
+    return partial(library.flash_attn_varlen_func, *inputs, *extents, **mask_options(batch))
 
 
 def _paged(
@@ -54,7 +61,10 @@ def _paged(
     """A plan lies outside the timed call, since an engine makes one for all the layers."""
     load = batch.load
     q, k, v, table = layer
-    options |= _mask(batch) | {"cache_seqlens": batch.lengths, "max_seqlen_q": load.max_queries}
+    options |= mask_options(batch) | {
+        "cache_seqlens": batch.lengths,
+        "max_seqlen_q": load.max_queries,
+    }
     if load.uniform:
         q = batch.dense(q)
     else:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from pagewarp._tools.bench.masks.workload import Masked
 from pagewarp._tools.bench.torch_calls import needs_mask
 from pagewarp._tools.bench.workloads import Attention, Product, Workload
 from pagewarp._tools.memory import free_bytes, gibibytes
@@ -23,7 +24,9 @@ def why_too_large(load: Workload, device: str) -> str | None:
     else:
         if isinstance(load, Attention):  # Given a mask, PyTorch computes the hidden scores too.
             flops = replace(load, causal=False).flops
-        scratch = _attention_scratch(load) if isinstance(load, Attention) else _check_scratch(load)
+        elif isinstance(load, Masked):
+            flops = load.unmasked_flops
+        scratch = _scratch(load)
         needs = [
             ("it needs", load.footprint, MOST_CPU_BYTES),
             (
@@ -39,6 +42,15 @@ def why_too_large(load: Workload, device: str) -> str | None:
     if flops > MOST_FLOPS[device]:
         return f"{place}: it has {flops:.2g} operations, and may have {MOST_FLOPS[device]:.2g}"
     return None
+
+
+def _scratch(load: Workload) -> int:
+    """Any other kind counts its check in its footprint."""
+    if isinstance(load, Attention):
+        return _attention_scratch(load)
+    if isinstance(load, Masked):
+        return 5 * load.tokens**2  # PyTorch's mask, as for attention.
+    return _check_scratch(load) if isinstance(load, Product) else 0
 
 
 def _attention_scratch(load: Attention) -> int:

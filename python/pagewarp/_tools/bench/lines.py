@@ -2,34 +2,56 @@
 
 import json
 import unicodedata
-from collections.abc import Collection
 from typing import Any
 
+from pagewarp._tools.bench.experts import workload as experts
+from pagewarp._tools.bench.indexer import workload as indexer
 from pagewarp._tools.bench.json_fields import (
     BadField,
     Fields,
     check_keys,
     expect,
-    show,
     without_repeats,
 )
-from pagewarp._tools.bench.workloads import DTYPES, Attention, Product, Sequences, Workload
+from pagewarp._tools.bench.line_fields import (
+    LABEL_KEYS,
+    check_batch,
+    choice,
+    flag,
+    integer,
+    pair,
+    sequences,
+)
+from pagewarp._tools.bench.masks import workload as masks
+from pagewarp._tools.bench.sparse import workload as sparse
+from pagewarp._tools.bench.workloads import DTYPES, Attention, Product, Workload
 
-LABEL_KEYS = "name", "suite"
-ATTENTION_KEYS = "seqs", "heads", "dim", "page", "causal", "window", "shared", "dtype"
+ATTENTION_KEYS = (
+    "seqs",
+    "heads",
+    "dim",
+    "page",
+    "causal",
+    "window",
+    "shared",
+    "dtype",
+    "q_dtype",
+    "apart",
+)
 PRODUCT_KEYS = "groups", "rows", "n", "k", "ragged"
+# A suite is any label, so it cannot say which of these a line is. The key "kind" does.
+KINDS = {"masks": masks, "sparse": sparse, "indexer": indexer, "experts": experts}
 
 LONGEST_LABEL = 64
 MOST_GROUPS = 2**16
-# These three are the library's own limits.
-MOST_SEQUENCES = 2**22
-MOST_TOKENS = 2**28
-MOST_ROWS = 2**30
 
 
 def parse(line: str, default_name: str) -> Workload:
     fields = _fields(line)
     name = _label("name", fields.pop("name", default_name))
+    if "kind" in fields:
+        return _of_kind(name, choice("kind", fields.pop("kind"), KINDS), fields)
+    _check_needs_no_kind(fields)
     grouped = "seqs" not in fields and any(key in fields for key in PRODUCT_KEYS)
     suite = plain(_label("suite", fields.pop("suite", "gemm" if grouped else Attention.suite)))
     if grouped or suite == "gemm":
@@ -58,52 +80,52 @@ def _fields(line: str) -> Fields:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def _of_kind(name: str, kind: str, fields: Fields) -> Workload:
+    suite = plain(_label("suite", fields.pop("suite", kind)))
+    misleading = "backward" in suite.casefold() and not fields.get("backward")
+    expect(not misleading, "suite", suite, 'another for a line without "backward": true')
+    workload: Workload = KINDS[kind].parse(name, suite, fields)
+    return workload
+
+
+def _check_needs_no_kind(fields: Fields) -> None:
+    for key in "mask", "top", "experts":
+        if key in fields:
+            kinds = " or ".join(f'"{kind}"' for kind in KINDS if key in KINDS[kind].KEYS)
+            raise BadField(f'kind is missing, and "{key}" needs it; expected {kinds}')
+
+
 def _attention(name: str, suite: str, fields: Fields) -> Attention:
     check_keys(fields, "attention", LABEL_KEYS + ATTENTION_KEYS, required=["seqs"])
-    runs = fields["seqs"]
-    expect(isinstance(runs, list) and runs, "seqs", runs, "a list of [count, queries, keys]")
-    heads, kv_heads = _pair("heads", fields.get("heads", [Attention.heads, Attention.kv_heads]))
-    dim, value_dim = _pair("dim", fields.get("dim", Attention.dim))
-    causal = fields.get("causal", Attention.causal)
-    expect(isinstance(causal, bool), "causal", causal, "true or false")
+    heads, kv_heads = pair("heads", fields.get("heads", [Attention.heads, Attention.kv_heads]))
+    dim, value_dim = pair("dim", fields.get("dim", Attention.dim))
+    causal = flag("causal", fields.get("causal", Attention.causal))
+    dtype = choice("dtype", fields.get("dtype", "bfloat16"), DTYPES)
+    q_dtypes = [dtype, "bfloat16"] if dtype == "e4m3" else [dtype]
     backward = suite.casefold() == "backward"
     unambiguous = backward or "backward" not in suite.casefold()
     expect(unambiguous, "suite", suite, '"backward" alone, as any other suite runs forward')
     return Attention(
-        tuple(_sequences(f"seqs[{index}]", run, causal) for index, run in enumerate(runs)),
+        sequences(fields["seqs"], causal),
         name=name,
         suite=suite,
         heads=heads,
         kv_heads=kv_heads,
         dim=dim,
         value_dim=value_dim,
-        page=_integer("page", fields.get("page", 0), least=0),
+        page=integer("page", fields.get("page", 0), least=0),
         causal=causal,
-        window=_integer("window", fields.get("window", 0), least=0),
-        shared=_integer("shared", fields.get("shared", 0), least=0),
-        dtype=DTYPES[_choice("dtype", fields.get("dtype", "bfloat16"), DTYPES)],
+        window=integer("window", fields.get("window", 0), least=0),
+        shared=integer("shared", fields.get("shared", 0), least=0),
+        dtype=DTYPES[dtype],
         backward=backward,
+        wide_queries=choice("q_dtype", fields.get("q_dtype", dtype), q_dtypes) != dtype,
+        apart=flag("apart", fields.get("apart", False)),
     )
 
 
-def _sequences(key: str, value: Any, causal: bool) -> Sequences:
-    shaped = isinstance(value, list) and len(value) == 3
-    expect(shaped, key, value, "a list [count, queries, keys]")
-    run = Sequences(*(_integer(f"{key}[{index}]", item) for index, item in enumerate(value)))
-    expect(run.queries <= run.keys or not causal, key, value, "no more queries than keys")
-    return run
-
-
 def _check_sizes(load: Attention) -> None:
-    for what, count, most in (
-        ("sequences", load.batch, MOST_SEQUENCES),
-        ("queries", load.total_queries, MOST_TOKENS),
-        ("keys", load.total_keys, MOST_TOKENS),
-        ("queries times heads", load.total_queries * load.heads, MOST_ROWS),
-    ):
-        if count > most:
-            raise BadField(f"the batch has {count} {what}; expected at most {most}")
-
+    check_batch(load, load.heads)
     heads, widths = [load.heads, load.kv_heads], [load.dim, load.value_dim]
     expect(load.heads % load.kv_heads == 0, "heads", heads, "the second to divide the first")
     if load.fp8:
@@ -123,6 +145,8 @@ def _check_options(load: Attention) -> None:
         expect(not load.fp8, "dtype", "e4m3", "a 16-bit type in a backward pass")
     if load.latent:
         expect(load.page, "page", 0, "a page size for latent attention")
+    if load.wide_queries:
+        expect(load.page, "page", 0, "a page size for bfloat16 queries over e4m3")
     if load.window:
         expect(load.causal, "window", load.window, "0 without a causal mask")
     if load.shared:
@@ -140,9 +164,9 @@ def _product(name: str, suite: str, fields: Fields) -> Product:
     check_keys(fields, "a grouped product", LABEL_KEYS + PRODUCT_KEYS, required)
     forward = "backward" not in suite.casefold()
     expect(forward, "suite", suite, 'another for a product; "ragged": "k" times its gradient')
-    groups = _integer("groups", fields["groups"], most=MOST_GROUPS)
-    ragged = _choice("ragged", fields.get("ragged", "m"), ["m", "k"])
-    sizes = {key: _integer(key, fields[key]) for key in ("rows", "n", "k")}
+    groups = integer("groups", fields["groups"], most=MOST_GROUPS)
+    ragged = choice("ragged", fields.get("ragged", "m"), ["m", "k"])
+    sizes = {key: integer(key, fields[key]) for key in ("rows", "n", "k")}
     for key in ("n", "k") if ragged == "m" else sizes:
         expect(sizes[key] % 8 == 0, key, sizes[key], "a multiple of 8")
     return Product(name, suite, groups, ragged=ragged, **sizes)
@@ -153,21 +177,3 @@ def _label(key: str, value: Any) -> str:
     fits = 0 < len(text) <= LONGEST_LABEL and text.isprintable()
     expect(fits, key, value, f"a string of 1 to {LONGEST_LABEL} printable characters")
     return text
-
-
-def _integer(key: str, value: Any, least: int = 1, most: int = MOST_TOKENS) -> int:
-    """16.0 will do: a data frame turns a column with gaps into floats."""
-    whole = type(value) is int or (type(value) is float and value.is_integer())
-    expect(whole and least <= value <= most, key, value, f"an integer from {least} to {most}")
-    return int(value)
-
-
-def _pair(key: str, value: Any) -> tuple[int, int]:
-    pair = value if isinstance(value, list) else [value, value]
-    expect(len(pair) == 2, key, value, "an integer, or a list of two")
-    return _integer(key, pair[0]), _integer(key, pair[1])
-
-
-def _choice(key: str, value: Any, choices: Collection[str]) -> str:
-    expect(value in list(choices), key, value, " or ".join(map(show, choices)))
-    return str(value)

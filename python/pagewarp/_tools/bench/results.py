@@ -13,7 +13,19 @@ LIBRARIES = {
     "cudnn": "cuDNN",
     "fa2": "FlashAttention-2",
     "torch": "PyTorch",
+    "fa4": "FlashAttention-4",
+    "vllm-fa3": "vLLM's FA3",
+    "flashmla": "FlashMLA",
+    "deepgemm": "DeepGEMM",
+    "quack": "quack",
+    "flex": "FlexAttention",
+    "vllm-indexer": "vLLM's indexer",
+    "triton": "vLLM's Triton",
+    "triton-kernels": "triton_kernels",
+    "humming": "Humming",
+    "sonic": "SonicMoE",
 }
+TIE = 2  # Percent. Cards differ by as much.
 RECORDED_MARK = "†"
 RECORDED_NOTE = f"{RECORDED_MARK} The peer's time was recorded earlier on an H100, not in this run."
 
@@ -72,6 +84,11 @@ class Case:
         return peer.us / ours if ours and peer else None
 
     @property
+    def behind(self) -> bool:
+        """By enough to show in two decimals."""
+        return self.speedup is not None and round(self.speedup, 2) < 1
+
+    @property
     def sound(self) -> bool:
         """Whether pagewarp ran, and was right in every variant."""
         notes = (note for name, note in self.notes.items() if library_of(name) == OURS)
@@ -93,6 +110,14 @@ def mean_speedup(cases: Iterable[Case]) -> float | None:
     return statistics.geometric_mean(speedups) if speedups else None
 
 
+def standing(cases: Iterable[Case]) -> str:
+    percents = [round(100 * case.speedup) - 100 for case in cases if case.speedup]
+    ahead, behind = sum(x > TIE for x in percents), sum(x < -TIE for x in percents)
+    return (
+        f"Ahead on {ahead}, within {TIE}% on {len(percents) - ahead - behind}, behind on {behind}"
+    )
+
+
 @dataclass
 class Run:
     device: str
@@ -100,6 +125,9 @@ class Run:
     torch: str
     cudnn: int | None
     cases: list[Case] = field(default_factory=list)
+    # By library, for the peers that do not come with PyTorch: its package, or why it is not timed.
+    packages: dict[str, str] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)
 
     @property
     def suites(self) -> dict[str, list[Case]]:

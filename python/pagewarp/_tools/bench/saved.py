@@ -24,7 +24,8 @@ Reader = Callable[[str, Any], Any]
 
 
 def to_json(run: Run) -> str:
-    return json.dumps(dataclasses.asdict(run), indent=1) + "\n"
+    fields = dataclasses.asdict(run).items()
+    return json.dumps({key: value for key, value in fields if value != {}}, indent=1) + "\n"
 
 
 def from_json(text: str) -> Run:
@@ -38,8 +39,15 @@ def from_json(text: str) -> Run:
         raise BadField(f"not JSON ({error})") from None
     except (RecursionError, ValueError):
         raise BadField("too deeply nested, or a number is too long") from None
-    readers = {"device": _text, "pagewarp": _text, "torch": _text, "cudnn": _optional(_count)}
-    return Run(**_read("a run", fields, readers | {"cases": _cases}, required=[*readers, "cases"]))
+    readers: dict[str, Reader] = {
+        "device": _text,
+        "pagewarp": _text,
+        "torch": _text,
+        "cudnn": _optional(_count),
+    }
+    readers["cases"] = _cases
+    optional = dict.fromkeys(["packages", "absent"], _by_variant(_text))
+    return Run(**_read("a run", fields, readers | optional, required=[*readers]))
 
 
 def _cases(key: str, value: Any) -> list[Case]:

@@ -9,7 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pagewarp._tools.bench.results import RECORDED_NOTE, Case, Run, mean_speedup
+from pagewarp._tools.bench.results import (
+    LIBRARIES,
+    RECORDED_NOTE,
+    Case,
+    Run,
+    library_of,
+    mean_speedup,
+)
 
 UNLIMITED_WIDTH = 1000
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$]|:(?=//)|(?<=www)\.")  # The last two start links.
@@ -33,12 +40,11 @@ def show(run: Run) -> None:
         table.add_row(*map(Text, _suite_row(suite, cases)), style="bold")
         for case in cases:
             name, *cells = _case_row(case)[: len(columns)]
-            behind = case.speedup is not None and round(case.speedup, 2) < 1
-            style = "red" if not case.sound else "yellow" if behind else None
+            style = "red" if not case.sound else "yellow" if case.behind else None
             table.add_row(*map(Text, [f"  {name}", *cells]), style=style)
     console.print(_heading(run), end="\n\n", soft_wrap=True)
     console.print(table)
-    console.print("", *_remarks(run), sep="\n", soft_wrap=True)
+    console.print("", *remarks(run), sep="\n", soft_wrap=True)
 
 
 def markdown(run: Run) -> str:
@@ -51,15 +57,15 @@ def markdown(run: Run) -> str:
     rule = ["--:" if column.numeric else "---" for column in columns]
     lines = [line([column.title for column in columns]) + "Shape |", line(rule) + "--- |"]
     for suite, cases in run.suites.items():
-        bold = [cell and f"**{_escape(cell)}**" for cell in _suite_row(suite, cases)]
+        bold = [cell and f"**{escape(cell)}**" for cell in _suite_row(suite, cases)]
         lines.append(line(bold) + "|")
         for case in cases:
-            lines.append(line([*map(_escape, _case_row(case))]) + f"{_escape(case.shape)} |")
-    paragraphs = [_escape(_heading(run)), "\n".join(lines), *map(_escape, _remarks(run))]
+            lines.append(line([*map(escape, _case_row(case))]) + f"{escape(case.shape)} |")
+    paragraphs = [escape(_heading(run)), "\n".join(lines), *map(escape, remarks(run))]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", text)
 
 
@@ -78,34 +84,36 @@ def _columns(run: Run) -> list[Column]:
     return [*columns, Column("Target")] if any(case.target for case in run.cases) else columns
 
 
-def _number(value: float | None, digits: int = 1) -> str:
+def number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
 def _suite_row(suite: str, cases: list[Case]) -> list[str]:
-    return [suite, _number(mean_speedup(cases), 2)]
+    return [suite, number(mean_speedup(cases), 2)]
 
 
 def _case_row(case: Case) -> list[str]:
     peer = case.best_peer
     return [
         case.name,
-        _number(case.speedup, 2),
-        _number(case.ours),
+        number(case.speedup, 2),
+        number(case.ours),
         peer.name + peer.mark if peer else "none",
-        _number(peer.us if peer else None),
-        _number(case.target),
+        number(peer.us if peer else None),
+        number(case.target),
     ]
 
 
-def _remarks(run: Run) -> list[str]:
-    remarks = []
+def remarks(run: Run) -> list[str]:
+    said = []
     if mean := mean_speedup(run.cases):
         compared = sum(case.speedup is not None for case in run.cases)
-        remarks.append(
+        said.append(
             f"Speed-up over the best peer: {mean:.2f} in the geometric mean, "
             f"over {compared} of {len(run.cases)} workloads."
         )
     if run.leans_on_records:
-        remarks.append(RECORDED_NOTE)
-    return remarks + [f"In {case.name}: {text}" for case in run.cases for text in case.problems]
+        said.append(RECORDED_NOTE)
+    for library, reason in run.absent.items():
+        said.append(f"{LIBRARIES[library_of(library)]} is not timed: {reason}")
+    return said + [f"In {case.name}: {text}" for case in run.cases for text in case.problems]

@@ -1,8 +1,9 @@
-"""The two kinds of workload, with the work that each takes. Nothing here allocates a tensor."""
+"""What a workload is, and the work that attention and a grouped product take."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -11,6 +12,37 @@ LATENT_WIDTHS = 576, 512
 
 ROTATED_BYTES = 300_000_000  # Six times an H100's L2.
 MOST_LAYERS = 32
+
+
+class Workload(Protocol):
+    """One line of a workload file. It holds no tensor, so it can be judged before it is run."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def suite(self) -> str: ...
+
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def footprint(self) -> int: ...
+
+    def describe(self) -> str: ...
+
+
+def copies_past_l2(size: int) -> int:
+    """How many sets of inputs the calls rotate through, so that no cache holds them."""
+    return min(MOST_LAYERS, math.ceil(ROTATED_BYTES / size))
+
+
+def listed(parts: list[str], options: Mapping[str, object]) -> str:
+    """A description: the parts, and then the options that apply."""
+    return ", ".join([*parts, *(text for text, applies in options.items() if applies)])
 
 
 class Sequences(NamedTuple):
@@ -22,32 +54,12 @@ class Sequences(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
+class Ragged:
+    """A workload over a batch of sequences."""
+
     seqs: tuple[Sequences, ...]
     name: str = ""
     suite: str = "custom"
-    heads: int = 32
-    kv_heads: int = 8
-    dim: int = 128
-    value_dim: int = 128
-    page: int = 0  # 0 is no paging.
-    causal: bool = True
-    window: int = 0  # How many keys a query sees, its own included. 0 is all.
-    shared: int = 0  # How many keys at the start of every sequence lie in the same pages.
-    dtype: torch.dtype = torch.bfloat16
-    backward: bool = False
-
-    @property
-    def latent(self) -> bool:
-        return (self.dim, self.value_dim) == LATENT_WIDTHS
-
-    @property
-    def fp8(self) -> bool:
-        return self.dtype == torch.float8_e4m3fn
-
-    @property
-    def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.fp8 else self.dtype
 
     @property
     def uniform(self) -> bool:
@@ -73,6 +85,39 @@ class Attention:
     def max_keys(self) -> int:
         return max(run.keys for run in self.seqs)
 
+    def describe_batch(self) -> str:
+        if self.uniform:
+            return f"{self.batch} x {self.max_queries} over {self.max_keys} keys"
+        return f"{self.batch} sequences, {self.total_queries} over {self.total_keys} keys"
+
+
+@dataclass(frozen=True)
+class Attention(Ragged):
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    value_dim: int = 128
+    page: int = 0  # 0 is no paging.
+    causal: bool = True
+    window: int = 0  # How many keys a query sees, its own included. 0 is all.
+    shared: int = 0  # How many keys at the start of every sequence lie in the same pages.
+    dtype: torch.dtype = torch.bfloat16
+    backward: bool = False
+    wide_queries: bool = False  # pagewarp must take bfloat16 queries over the FP8 cache.
+    apart: bool = False  # Another kernel runs before each call.
+
+    @property
+    def latent(self) -> bool:
+        return (self.dim, self.value_dim) == LATENT_WIDTHS
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype == torch.float8_e4m3fn
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.fp8 else self.dtype
+
     @property
     def flops(self) -> int:
         """Over the pairs that the mask leaves. A backward pass has five products for two."""
@@ -90,8 +135,7 @@ class Attention:
 
     @property
     def layers(self) -> int:
-        """How many sets of inputs the calls rotate through, so that no cache holds them."""
-        return 1 if self.backward else min(MOST_LAYERS, math.ceil(ROTATED_BYTES / self.bytes))
+        return 1 if self.backward else copies_past_l2(self.bytes)
 
     @property
     def footprint(self) -> int:
@@ -106,10 +150,6 @@ class Attention:
         return -(-keys // self.page)
 
     def describe(self) -> str:
-        if self.uniform:
-            shape = f"{self.batch} x {self.max_queries} over {self.max_keys} keys"
-        else:
-            shape = f"{self.batch} sequences, {self.total_queries} over {self.total_keys} keys"
         widths = self.dim if self.dim == self.value_dim else f"{self.dim}/{self.value_dim}"
         options = {
             f"page {self.page}": self.page,
@@ -118,10 +158,12 @@ class Attention:
             "not causal": not self.causal,
             "float16": self.dtype == torch.float16,
             "e4m3": self.fp8,
+            "bfloat16 queries": self.wide_queries,
             "backward": self.backward,
+            "after another kernel": self.apart,
         }
-        chosen = (text for text, applies in options.items() if applies)
-        return ", ".join([shape, f"heads {self.heads}/{self.kv_heads}", f"dim {widths}", *chosen])
+        heads = f"heads {self.heads}/{self.kv_heads}"
+        return listed([self.describe_batch(), heads, f"dim {widths}"], options)
 
     def _pairs(self, run: Sequences) -> int:
         if not self.causal:
@@ -181,6 +223,3 @@ class Product:
 
     def _bytes_with(self, weights: int) -> int:
         return 2 * (self.rows * (self.n + self.k) + weights * self.n * self.k)
-
-
-Workload = Attention | Product

@@ -1,0 +1,1 @@
+"""Attention under a custom mask, forward and backward."""
