@@ -29,6 +29,8 @@ SOURCES = {
 }
 # The peers read these as they are imported. A value that the user has set stays.
 ENVIRONMENT = {
+    # vLLM's default. Unset, the place would depend on whether vLLM makes DeepGEMM's first call.
+    "DG_JIT_CACHE_DIR": os.path.expanduser("~/.cache/vllm/deep_gemm"),
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1",  # Or it compiles anew in each process.
     "QUACK_COMPILE_WORKERS": str(min(16, len(os.sched_getaffinity(0)))),
     "QUACK_FORCE_CACHE_UPDATE": "1",  # Its saved tiles may have been timed on a shared GPU.

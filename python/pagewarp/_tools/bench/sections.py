@@ -7,6 +7,7 @@ from pagewarp._tools.bench.results import (
     LIBRARIES,
     OURS,
     RECORDED_MARK,
+    TIE,
     Case,
     Run,
     library_of,
@@ -19,8 +20,11 @@ from pagewarp._tools.bench.table import escape, number, remarks
 def markdown(run: Run) -> str:
     parts = [escape(f"One run of {run.setting}. {standing(run.cases)}."), _overview(run)]
     parts += map(escape, [*_peers(run), *remarks(run)])
-    behind = sorted((case for case in run.cases if case.behind), key=lambda x: x.speedup or 0)
-    parts += ["### Where pagewarp is behind", _cases(behind) if behind else "Nowhere in this run."]
+    parts.append("### Where pagewarp is behind")
+    if behind := sorted((x for x in run.cases if x.behind), key=lambda x: x.speedup or 0):
+        parts += [f"Every speed-up under 1, even within {TIE}%:", _cases(behind)]
+    else:
+        parts.append("Nowhere in this run.")
     for suite, cases in run.suites.items():
         parts += [f"### Suite {escape(suite).replace('#', '&#35;')}", _cases(cases)]
     return "\n\n".join(parts) + "\n"
