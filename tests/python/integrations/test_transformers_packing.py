@@ -156,6 +156,30 @@ def test_positions_that_skip_ahead_are_as_in_eager(device, use_cache):
 
 
 @torch.no_grad()
+def test_positions_that_a_model_holds_at_0_mark_no_documents(device):
+    options = {"state_dim": 4, "act_dim": 2, "hidden_size": 64, "initializer_range": 0.1}
+    steps = torch.randn(2, 5, 7, device=device).split([4, 2, 1], -1)
+
+    def run(model):
+        states, actions, returns = (x.to(model.dtype) for x in steps)
+        output = model(states, actions, returns_to_go=returns, timesteps=tokens(device, 2, 5))
+        return {"states": output.last_hidden_state}
+
+    trio = trio_of(transformers.AutoModel, "decision_transformer", device, options)
+    assert_as_accurate(*map(run, trio))
+
+
+@torch.no_grad()
+def test_a_callers_positions_of_0_are_a_document_each(device):
+    ids = tokens(device, 1, 6)
+    ours, *eager = models("llama", device)
+    assert_as_accurate(
+        {"logits": ours(ids, position_ids=torch.zeros_like(ids)).logits[0]},
+        *({"logits": model(ids.T).logits[:, 0]} for model in eager),
+    )
+
+
+@torch.no_grad()
 def test_a_padded_row_is_one_document_with_a_warning(device):
     ids = tokens(device, 1, 6)
     mask, places = torch.tensor([[[1, 1, 1, 1, 1, 0]], [[0, 1, 2, 0, 1, 0]]], device=device)

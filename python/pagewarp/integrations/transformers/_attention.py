@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
 import pagewarp
-from pagewarp.integrations.transformers import _key_bias
+from pagewarp.integrations.transformers import _key_bias, _wide_heads
 from pagewarp.integrations.transformers._lazy_mask import LazyMask
 from pagewarp.integrations.transformers._masking import masking
 from pagewarp.integrations.transformers._names import NAME, unsupported
@@ -61,6 +62,9 @@ def attention(
     if value is key and key.shape[-1] > _WIDEST_PLAIN_HEAD:
         value = value.clone()
     q, k, v = (tensor.to(dtype).transpose(1, 2) for tensor in (query, key, value))
+    if q.shape[0] != k.shape[0]:  # Granite Speech has one set of queries for all its windows.
+        batch = torch.broadcast_shapes(q.shape[:1], k.shape[:1])
+        q, k, v = (tensor.expand(*batch, -1, -1, -1).contiguous() for tensor in (q, k, v))
     rows = q.shape[:2]
     if isinstance(attention_mask, Tensor) and _key_bias.is_in_mask_of(module):
         scaling = q.shape[-1] ** -0.5 if scaling is None else scaling
@@ -70,6 +74,8 @@ def attention(
         "sinks": s_aux if s_aux is None or s_aux.dtype == q.dtype else s_aux.float(),
         "dropout": dropout if dropout and module.training else 0.0,
     }
+    if _wide_heads.takes(k, v, arguments):
+        return _wide_heads.attention(q, k, v, scaling, arguments["dropout"]), None
     if "cu_seqlens_q" not in arguments:
         return _attend(q, k, v, scaling, **arguments), None
     q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))

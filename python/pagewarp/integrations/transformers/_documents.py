@@ -22,6 +22,9 @@ def restarts(positions: object, rows: int, tokens: int) -> Tensor | None:
     found = (axes[..., 1:] == axes.amin(-1, keepdim=True)).all(0)
     if len(axes) == 1:  # With more, positions also fall inside an image or a video.
         found |= axes[0].diff() < 0
+    if forward.running and forward.has_own_positions:
+        # Decision Transformer puts every token at 0, to turn its position embedding off.
+        found &= axes.any(0).any(-1, keepdim=True)
     return found.expand(rows, -1)
 
 

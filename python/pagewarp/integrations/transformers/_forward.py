@@ -19,6 +19,7 @@ class _Forward(threading.local):
 
     outermost: Any = None  # The model that the caller ran, if any is running.
     positions: Tensor | None = None
+    has_own_positions = False  # The caller gave none, so a model made them for one of its parts.
     made: Any = None  # Masks that hold for this pass alone.
 
     @property
@@ -43,6 +44,8 @@ def watch(model_type: Any) -> None:
         outer = forward.outermost, forward.positions, forward.made
         forward.outermost, forward.made = self if outer[0] is None else outer[0], None
         forward.positions = (dict(zip(names, args, strict=False)) | kwargs).get("position_ids")
+        if outer[0] is None:
+            forward.has_own_positions = forward.positions is None
         try:
             return run(self, *args, **kwargs)
         finally:

@@ -16,7 +16,7 @@ from pagewarp.integrations.transformers._patterns import Pattern
 
 
 @cache
-def _is_eager_only(file: str) -> bool:
+def is_eager_only(file: str) -> bool:
     """Nothing reads `is_causal` in such a model, and BridgeTower's is wrong."""
     return file.startswith("transformers.models.") and not any(
         issubclass(each, PreTrainedModel) and (each._supports_sdpa or each._supports_flash_attn)
@@ -28,7 +28,7 @@ def _is_eager_only(file: str) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _heeds_is_causal(file: str) -> bool:
     """A tracer would look past the cache, and warn of that."""
-    return not _is_eager_only(file)
+    return not is_eager_only(file)
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:

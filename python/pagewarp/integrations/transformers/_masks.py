@@ -1,6 +1,7 @@
 """The mask function that transformers' models call."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AttentionMaskInterface
+from transformers.masking_utils import bidirectional_mask_function
 
 from pagewarp.integrations.transformers._checks import runs_attention
 from pagewarp.integrations.transformers._description import Description
 from pagewarp.integrations.transformers._forward import forward
 from pagewarp.integrations.transformers._lazy_mask import LazyMask
+from pagewarp.integrations.transformers._masking import is_eager_only
 from pagewarp.integrations.transformers._names import NAME, unsupported
 from pagewarp.integrations.transformers._patterns import may_pack
 
@@ -21,14 +24,29 @@ _NEED_TENSORS = ("deepseek_v4",)
 
 
 @cache
+def _model_of(config_type: Any) -> Any:
+    """None if transformers names no class for it, or one that it does not export."""
+    for mapping in MODEL_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING:  # TrOCR is only in the second.
+        with suppress(KeyError, ValueError):
+            return mapping[config_type]
+    return None
+
+
+@cache
 def _with_own_attention(config_type: Any) -> str | None:
     """The name of the configuration's model, if that never calls an attention function."""
-    model: Any = MODEL_MAPPING.get(config_type, None)
-    if model is None:  # TrOCR is only a decoder with its head.
-        model = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_type, None)
+    model = _model_of(config_type)
     if hasattr(model, "_can_set_attn_implementation") and not model._can_set_attn_implementation():
         return str(model.__name__)
     return None
+
+
+def _knows_only_eager(config_type: Any) -> bool:
+    """Such a model may count on getting no mask where eager attention gets none.
+
+    Informer hands one mask to layers of its own, between which it halves the tokens.
+    """
+    return (model := _model_of(config_type)) is not None and is_eager_only(model.__module__)
 
 
 def _real_keys(attention_mask: Tensor, batch: int, first_key: int, keys: int) -> Tensor:
@@ -51,14 +69,18 @@ def _mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device,
     config: Any = None,
+    allow_is_bidirectional_skip: bool = False,
     **_: object,
-) -> LazyMask | Tensor:
+) -> LazyMask | Tensor | None:
     # As one part of a model that runs on pagewarp, it has been named in a warning.
     own = _with_own_attention(config.__class__)
     if own and not (forward.running and runs_attention(forward.outermost)):
         raise unsupported(f"{own}, which has attention code of its own")
     if isinstance(attention_mask, LazyMask):
         return attention_mask
+    hides_nothing = attention_mask is None and mask_function is bidirectional_mask_function
+    if hides_nothing and allow_is_bidirectional_skip and _knows_only_eager(config.__class__):
+        return None
     real = None
     if attention_mask is not None:
         real = _real_keys(attention_mask, batch_size, kv_offset, kv_length)

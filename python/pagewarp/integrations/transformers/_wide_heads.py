@@ -1,0 +1,33 @@
+"""Heads that are wider than any kernel's, which PyTorch computes in pagewarp's place.
+
+Florence-2 attends across channels, so a head has a column for each patch. Emu3's image tokeniser
+has one head of 1024 columns. Neither has a mask.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from pagewarp.integrations.transformers._patterns import Pattern
+
+_WIDEST = 512
+_PLAIN = Pattern().arguments() | {"softcap": 0.0, "sinks": None}
+
+
+def takes(k: Tensor, v: Tensor, arguments: dict[str, Any]) -> bool:
+    """`arguments` are those of `pagewarp.attention`."""
+    return max(k.shape[-1], v.shape[-1]) > _WIDEST and all(
+        name in _PLAIN and not isinstance(value, Tensor) and value == _PLAIN[name]
+        for name, value in arguments.items()
+        if name != "dropout"
+    )
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float) -> Tensor:
+    """Takes and returns [batch, tokens, heads, dim]."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    out = scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out.transpose(1, 2).contiguous()
