@@ -1,6 +1,7 @@
 """Any architecture of transformers, made small."""
 
 import copy
+import importlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from overrides import GEMMA3N_VISION, overridden
 
 VOCABULARY = 160
 LAYERS = 2
@@ -28,7 +31,7 @@ DEPTH = {
     r"^(index_topk|indexer_budget|index_pool_size)$": 4,
     r"^(index_(block_size|topk_blocks|kpool|compression)|indexer_compress_ratio)$": 2,
     r"^(index_num_(local|sink)_tokens|indexer_kv_heads|attn_layer_offset)$": 1,
-    r"^(num_kv_shared_layers|word_timestamp_layer)$": 0,
+    r"^(num_kv_shared_layers|word_(timestamp|boundary)_layer)$": 0,
     r"^(attn_layer_period|num_frames|indexer_n_heads)$": 2,
     r"^(prediction_length|num_queries|mamba_chunk_size|canvas_length)$": 8,
     r"(vocab_size(_per_layer_input)?|hash_byte_group_vocab)$": VOCABULARY,
@@ -39,52 +42,15 @@ NEEDED = re.compile(
     r"^(head_dim|num_key_value_heads|num_experts(_per_tok)?|top_k_experts|n_(routed|shared)_experts"
     r"|moe_intermediate_size|vocab_size|prediction_length|indexer_.*)$"
 )
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
-ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-IMAGE_TOKEN = 3
-QUERIES = {"image_token_index": IMAGE_TOKEN, "num_query_tokens": 2}
-VOCABULARY_MAP = {"vocabulary_map": {"<image>": IMAGE_TOKEN}}
-# What no rule gives, by the type of a model or of one of its parts.
-SPECIAL: dict[str, dict[str, Any]] = {
-    "bamba": MAMBA | {"attn_layer_indices": [1]},
-    "blip-2": QUERIES,
-    "chameleon": VOCABULARY_MAP,
-    "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY}},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * LAYERS},
-    "deepseek_v4": {
-        "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 3},
-        "index_topk": 2,
-        "num_key_value_heads": 1,
-        "o_groups": 2,
-    },
-    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}
-    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3},
-    "dots3_note_text": {"per_layer_config": {}, "head_dim": 32}
-    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
-    "emu3": VOCABULARY_MAP,
-    "esm": {"pad_token_id": 1, "mask_token_id": 2},
-    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
-    "glm5_next_text": {"qk_rope_head_dim": 0, "head_dim": 0},
-    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"]},
-    "hrm_text": {"H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 4},
-    "hunyuan_vl_text": {"rope_parameters": ROTARY},
-    "hy_v4_vl_text": {"qk_rope_head_dim": 64, "head_dim": 64},
-    "instructblip": QUERIES,
-    "instructblipvideo": QUERIES | {"video_token_index": IMAGE_TOKEN},
-    "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "index_pool_size": 8}
-    | {"index_num_heads": 1},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 48},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]}
-    | {"num_key_value_heads": 2, "index_n_heads": 2, "rotary_dim": 8},
-    "mistral4": {"head_dim": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
-    "qwen3_asr_encoder": {"n_window": 8, "n_window_infer": 16, "num_mel_bins": 64},
-    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64},
-    "step3p5": {"sliding_window": 4},
-    "xmod": {"default_language": "en_XX"},
-    "zamba2": {"hybrid_layer_ids": [1], "mamba_headdim": 16, "attention_hidden_size": 128},
-    "zaya": {"num_experts_per_tok": 1},
+# Classes that `AutoModel` does not find, or finds without the head that holds their attention.
+CLASSES = {
+    "evolla": "evolla.EvollaModel",
+    "musicgen_decoder": "musicgen.MusicgenModel",
+    "musicgen_melody_decoder": "musicgen_melody.MusicgenMelodyModel",
+    "pp_ocrv5_mobile_rec": "pp_ocrv5_mobile_rec.PPOCRV5MobileRecForTextRecognition",
+    "pp_ocrv5_server_rec": "pp_ocrv5_server_rec.PPOCRV5ServerRecForTextRecognition",
+    "pp_ocrv6_small_rec": "pp_ocrv6_small_rec.PPOCRV6SmallRecForTextRecognition",
+    "voxtral_realtime_text": "voxtral_realtime.VoxtralRealtimeTextModel",
 }
 
 
@@ -123,20 +89,35 @@ def _shrunk(options: dict[str, Any], sizes: dict[str, float]) -> dict[str, Any]:
         names_layers = name in ("out_features", "out_indices") and layers is not None
         if name not in DERIVED and not names_layers:
             small[name] = value
-    return small | SPECIAL.get(options.get("model_type", ""), {})
+    return overridden(small)
 
 
 def built(config: PreTrainedConfig, attention: str) -> PreTrainedModel:
-    model = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=attention)
+    make = transformers.AutoModel.from_config
+    if config.model_type in CLASSES:
+        folder, name = CLASSES[config.model_type].split(".")
+        module = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+        make = getattr(module, name)._from_config
+    model = make(copy.deepcopy(config), attn_implementation=attention)
+    if config.model_type == "pe_audio_video":  # Its constructor resets the choice of its parts.
+        model.set_attn_implementation(attention)
     return model.float().eval()
+
+
+def default_config(model_type: str) -> PreTrainedConfig:
+    config = transformers.AutoConfig.for_model(model_type)
+    # MusicGen's base model is its decoder, without the T5 that encodes its prompt.
+    return config.decoder if model_type.startswith("musicgen") else config
 
 
 def small_models(model_type: str, failures: list[Exception]) -> Iterator[PreTrainedModel]:
     """With eager attention, in each shape that transformers can build. The last has its widths."""
     for sizes in (*(DEPTH | _widths(*shape) for shape in SHAPES), DEPTH):
         try:
-            default = transformers.AutoConfig.for_model(model_type)
+            default = default_config(model_type)
             config = type(default).from_dict(_shrunk(default.to_dict(), sizes))
+            if model_type == "gemma3n":  # Its constructor takes only a tower of timm's.
+                vars(config)["vision_config"] = GEMMA3N_VISION
             with torch.device("meta"):
                 if built(config, "eager").num_parameters() > MOST_PARAMETERS:
                     raise MemoryError("it stays too large")

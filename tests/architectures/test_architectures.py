@@ -26,7 +26,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import pagewarp
 import pagewarp.integrations.transformers
-from inputs import ROWS, TOKENS, Inputs, candidates, padding_masks
+from inputs import ROWS, TOKENS, Inputs, candidates, padding_masks, tower_candidates
+from recipes import PARTS, RECIPES, padded_variants
 from shrunk import built, small_models
 from support.blind_rows import same_blind_rows
 from support.same_choices import SameChoices
@@ -35,6 +36,7 @@ from support.small_models import PRECISION
 Results = dict[str, Tensor]
 Run = Callable[[PreTrainedModel], Results]
 BIAS = re.compile("^pagewarp does not support (position_bias|an additive bias that is no mask)")
+TOWERS = {"get_image_features": "pixel_", "get_audio_features": ("input_features", "input_values")}
 # Eager attention's own gradients in float32 are further than 0.001 from those in float64.
 ILL_CONDITIONED = ("pp_doclayout_v4",)
 # In bfloat16 these are chaotic: a router's choice flips, or rounding the weights alone moves the
@@ -62,7 +64,8 @@ def trained(inputs: Inputs, real: Tensor | None, model: PreTrainedModel) -> Resu
     """The model's outputs at real tokens, and the gradients of a random sum of them."""
     torch.manual_seed(0)  # Some models draw which patches they keep.
     model.zero_grad()
-    output, outputs = model(**on(model, inputs)), []
+    inputs = on(model, inputs)
+    output, outputs = inputs.pop("call", type(model).__call__)(model, **inputs), []
     if isinstance(output, dict):  # Some models return attention's weights unasked.
         output = [x for name, x in output.items() if not name.endswith("attentions")]
     for x in tree_leaves(output):
@@ -94,9 +97,15 @@ def decoded(ids: Tensor, real: Tensor, model: PreTrainedModel) -> Results:
 
 
 def cases(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Run]]:
+    for name, part in PARTS.get(model.config.model_type, {}).items():
+        yield name, partial(trained, part, None)
     ones = {"attention_mask": torch.ones(ROWS, TOKENS, dtype=torch.long)}
     full = inputs | ones if model.config.model_type in NEEDS_A_MASK else inputs
     yield "full", partial(trained, full, None)
+    if model.config.model_type in RECIPES:
+        for name, padded in padded_variants(inputs):
+            yield name, partial(trained, padded, padded.get("attention_mask"))
+        return
     if "attention_mask" not in inspect.signature(model.forward).parameters:
         return
     for name, real in padding_masks(inputs):
@@ -125,15 +134,33 @@ def if_it_runs(run: Callable[[], Results], failures: list[Exception]) -> Results
     return None
 
 
+def tower_cases(model: PreTrainedModel, inputs: Inputs) -> Iterator[tuple[str, Run]]:
+    """Images and sound on their own, for a model that is run without them."""
+    for method, prefixes in TOWERS.items():
+        if hasattr(model, method) and not any(name.startswith(prefixes) for name in inputs):
+            runs = (partial(trained, each, None) for each in tower_candidates(model, method))
+            if run := next((run for run in runs if if_it_runs(partial(run, model), [])), None):
+                yield method, run
+
+
+def has_the_interface(model: PreTrainedModel) -> bool:
+    kinds = {base for layer in model.modules() for base in type(layer).__mro__}
+    methods = (inspect.unwrap(vars(kind)["forward"]) for kind in kinds if "forward" in vars(kind))
+    return any("ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names for method in methods)
+
+
 def small_model_and_inputs(model_type: str) -> tuple[PreTrainedModel, Inputs]:
     """Found on the CPU, where an index out of range does no lasting harm."""
     failures: list[Exception] = []
     for model in small_models(model_type, failures):
-        if not model._can_set_attn_implementation():
-            pytest.skip("it has attention code of its own")
-        for inputs in candidates(model):
+        if not has_the_interface(model):
+            pytest.skip("none of its layers uses the attention interface")
+        recipe = RECIPES.get(model.config.model_type)
+        for inputs in [recipe(model.config)] if recipe else candidates(model):
             if if_it_runs(partial(trained, inputs, None, model), failures):
                 return model, inputs
+    if isinstance(failures[0] if failures else None, ImportError):
+        pytest.skip(f"{model_type} needs another package: {failures[0].msg.split('.')[0].strip()}")
     pytest.skip(f"{model_type} cannot be made small, or fed: {failures[:1]!r:.200}")
 
 
@@ -145,7 +172,7 @@ def test_an_architecture(device: str, model_type: str) -> None:
     if dtype == torch.bfloat16 and model_type in NEED_FLOAT16:
         dtype = torch.float16
     exact, inputs = small_model_and_inputs(model_type)
-    runs = dict(cases(exact, inputs))
+    runs = dict(cases(exact, inputs)) | dict(tower_cases(exact, inputs))
     try:
         ours, plain = built(exact.config, "pagewarp"), None
     except ValueError as error:

@@ -9,7 +9,7 @@ from torch.nn.functional import softmax
 from torch.overrides import TorchFunctionMode
 
 # They return or pool such positions.
-READERS = {"pe_audio", "timesfm"}
+READERS = {"blt", "pe_audio", "pe_audio_video", "pe_video", "timesfm"}
 if Version(transformers.__version__) < Version("5.27"):  # Its indexer scores padded keys.
     READERS |= {"minimax_m3_vl", "minimax_m3_vl_text"}
 
