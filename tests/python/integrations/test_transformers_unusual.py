@@ -12,10 +12,11 @@ import pagewarp
 from support.small_models import COMMON, PRECISION, assert_as_accurate, tokens, trio_of
 
 
-def assert_attends_as_eager(device, query_shape, key_shape):
+def assert_attends_as_eager(device, query_shape, key_shape, **attributes):
     """The shapes are [batch, heads, tokens, dim]."""
     torch.manual_seed(0)
     dtype, layer = PRECISION[device], torch.nn.Module()
+    vars(layer).update(attributes)
     layer.num_key_value_groups = query_shape[1] // key_shape[1]
     given = [torch.randn(shape).to(device, dtype) for shape in (query_shape, key_shape, key_shape)]
 
@@ -35,6 +36,10 @@ def assert_attends_as_eager(device, query_shape, key_shape):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 3), (3, 1)])
 def test_a_batch_of_one_is_broadcast(device, queries, keys):
     assert_attends_as_eager(device, (queries, 2, 5, 16), (keys, 2, 7, 16))
+
+
+def test_a_layer_that_is_no_decoder_and_gets_no_mask_is_not_causal(device):
+    assert_attends_as_eager(device, (2, 2, 5, 16), (2, 2, 7, 16), is_causal=True, is_decoder=False)
 
 
 @pytest.mark.parametrize("key_heads", [1, 2])

@@ -69,13 +69,14 @@ def attention(
     if isinstance(attention_mask, Tensor) and _key_bias.is_in_mask_of(module):
         scaling = q.shape[-1] ** -0.5 if scaling is None else scaling
         q, k, attention_mask = _key_bias.folded(q, k, attention_mask, scaling)
+    dropout = dropout if dropout and module.training else 0.0
     arguments = masking(module, attention_mask, q, k, sliding_window, options) | {
         "softcap": softcap or 0.0,
         "sinks": s_aux if s_aux is None or s_aux.dtype == q.dtype else s_aux.float(),
-        "dropout": dropout if dropout and module.training else 0.0,
+        "dropout": dropout,
     }
     if _wide_heads.takes(k, v, arguments):
-        return _wide_heads.attention(q, k, v, scaling, arguments["dropout"]), None
+        return _wide_heads.attention(q, k, v, scaling, dropout), None
     if "cu_seqlens_q" not in arguments:
         return _attend(q, k, v, scaling, **arguments), None
     q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))

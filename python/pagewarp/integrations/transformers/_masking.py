@@ -36,7 +36,10 @@ def _is_causal(module: Any, options: dict[str, Any]) -> bool:
         return bool(options["is_causal"])
     if not getattr(module, "is_causal", False):
         return False
-    return options.get("cu_seq_lens_q") is not None or _heeds_is_causal(type(module).__module__)
+    if options.get("cu_seq_lens_q") is not None:
+        return True
+    # In transformers 5.17, Kosmos-2 calls even the layer that pools an image causal.
+    return bool(getattr(module, "is_decoder", True)) and _heeds_is_causal(type(module).__module__)
 
 
 def _pattern_without_mask(module: Any, window: int | None, options: dict[str, Any]) -> Pattern:
