@@ -10,6 +10,7 @@ ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 IMAGE_TOKEN = 3
 QUERIES = {"image_token_index": IMAGE_TOKEN, "num_query_tokens": 2}
 VOCABULARY_MAP = {"vocabulary_map": {"<image>": IMAGE_TOKEN}}
+LARGE_WEIGHTS = {"initializer_range": 0.1}  # With the default, a wrong mask would hardly show.
 VQ_GAN = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
 GRANITE_SPEECH = {"encoder_config.dim_head": 16, "encoder_config.context_size": 16}
 VIBEVOICE = {"num_filters": 2, "depths": [1] * 7}
@@ -101,12 +102,12 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     | {"num_heads": [1, 2, 4, 4], "num_groups": [1, 2, 4, 4]},
     "fun_asr_nano": {"adaptor_config.intermediate_size": 16},
     "fun_asr_nano_encoder": {"num_timestamp_prediction_layers": 1, "num_stacked_frames": 1},
-    "granite_speech": GRANITE_SPEECH,
-    "granite_speech_plus": GRANITE_SPEECH,
     "gemma3n_audio": {"sscp_conv_channel_size": [8, 8]},
     "glm5_next_text": {"qk_rope_head_dim": 0, "head_dim": 0},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"}
     | {"spatial_target_layers": [1] * 4, "image_grid_pinpoints": [[32, 32]]},
+    "granite_speech": GRANITE_SPEECH,
+    "granite_speech_plus": GRANITE_SPEECH,
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"]},
     "grounding-dino": {"backbone_config": RESNET},
     "hrm_text": {"H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 4},
@@ -122,20 +123,26 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "kosmos_2_text_model": {"layers": 2},
     "kyutai_speech_to_text": {"num_codebooks": 2, "audio_pad_token_id": 0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "llama4_vision_model": {"intermediate_size": 256, "projector_input_dim": 64}
+    | {"projector_output_dim": 64, "vision_output_dim": 64},
     "lw_detr": {"projector_scale_factors": [1.0], "group_detr": 1, "num_feature_levels": 1}
     | {"projector_in_channels": [64]},
     "lw_detr_vit": {"image_size": 64, "num_windows": 4, "window_block_indices": [0]}
     | {"out_indices": [1, 2]},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 48},
     "minicpm_ocr_vision": {"insert_layer_id": 0},
+    "minicpmv4_6_vision": {"insert_layer_id": 0},
     "minicpmv4_7_vision": {"insert_layer_id": 0},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]}
     | {"num_key_value_heads": 2, "index_n_heads": 2, "rotary_dim": 8},
     "mistral4": {"head_dim": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16},
+    "mllama_vision_model": {"intermediate_layers_indices": [0], "num_global_layers": 1},
     "mm-grounding-dino": {"backbone_config": RESNET},
     "moonshine_streaming": {"num_key_value_heads": 4},
     "moonshine_streaming_encoder": {"sliding_windows": [[4, 2], [4, 0]]},
     "muse_glimmer_assistant": {"target_layer_ids": [1]},
+    "muse_glimmer_vision": LARGE_WEIGHTS,
+    "muse_spark_vision": LARGE_WEIGHTS,
     # Its eager attention inverts the mask, so it is finite only if each query has a hidden key.
     "nemotron_asr_streaming_encoder": {"default_num_lookahead_tokens": 0},
     "neucodec": XCODEC2,
@@ -146,8 +153,13 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "patchtsmixer": {"self_attn": True, "self_attn_heads": 4},
     "pe_video_encoder": {"vision_config": ResNetConfig(**RESNET, num_labels=16)},
     "perception_lm": {"vision_config": RESNET | {"model_args": {"embed_dim": 32}}},
+    "phi4_multimodal_audio": {"num_blocks": 2, "nemo_conv_channels": 16}
+    | {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64},
     "pi0": {"chunk_size": 4},
     "pi05": {"chunk_size": 4},
+    "pp_ocrv5_mobile_rec": LARGE_WEIGHTS,
+    "pp_ocrv5_server_rec": LARGE_WEIGHTS,
+    "pp_ocrv6_small_rec": LARGE_WEIGHTS,
     "qwen3_asr_encoder": {"n_window": 50, "n_window_infer": 200, "num_mel_bins": 64},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64},
     "sam2": SAM2,

@@ -51,6 +51,10 @@ def _image(side: int = 32) -> Inputs:
     return {"pixel_values": noise(ROWS, 3, side, side)}
 
 
+def _strip_of_patches() -> Inputs:
+    return {"pixel_values": noise(1, 3, 8, 48 * 8), "target_sizes": GRIDS[:, 1:].int()}
+
+
 def _padded_image(side: int) -> Inputs:
     return _image(side) | {"pixel_mask": _real(side, side)}
 
@@ -202,6 +206,13 @@ def _phrases(_: PreTrainedConfig) -> Inputs:
     return inputs
 
 
+def _read_a_line(model: PreTrainedModel) -> Any:
+    """Without the backbone, whose random weights would make all positions alike."""
+    encoder = model.head.encoder
+    channels = next(encoder.conv_block[0].parameters()).shape[1]
+    return encoder(noise(ROWS, channels, 1, TOKENS).to(model.device, model.dtype))
+
+
 # Several types may share one, with spaces between them.
 _RECIPES: dict[str, Callable[[Any], Inputs]] = {
     "blt": lambda _: _text() | {"patch_lengths": torch.tensor([[1, 3, 2, 4, 2]] * ROWS)},
@@ -231,10 +242,7 @@ _RECIPES: dict[str, Callable[[Any], Inputs]] = {
     "liquid_codec_decoder": lambda _: {"latents": noise(ROWS, 48, 3)},
     "lw_detr": lambda _: _padded_image(64),
     "mimi_decoder": lambda _: {"latents": noise(ROWS, WIDTH, 4)},
-    "minicpm_ocr_vision minicpmv4_7_vision": lambda _: {
-        "pixel_values": noise(1, 3, 8, 48 * 8),
-        "target_sizes": GRIDS[:, 1:].int(),
-    },
+    "minicpm_ocr_vision minicpmv4_7_vision": lambda _: _strip_of_patches(),
     "muse_glimmer_assistant": lambda _: {
         "call": _draft,
         "noise_embeds": noise(ROWS, 4, WIDTH),
@@ -259,7 +267,7 @@ _RECIPES: dict[str, Callable[[Any], Inputs]] = {
     "pe_video_encoder": lambda _: _video(),
     "pi0": _robot,
     "pi05": lambda config: _robot(config) | {"timestep_embeds": noise(ROWS, WIDTH)},
-    "pp_ocrv5_mobile_rec": lambda _: _image(96),
+    "pp_ocrv5_mobile_rec pp_ocrv5_server_rec pp_ocrv6_small_rec": lambda _: {"call": _read_a_line},
     "pocket_tts_audio_tokenizer_decoder": lambda _: {"latents": noise(ROWS, WIDTH, 2)},
     "qwen3_asr_encoder": lambda _: _spectrum(64, 300),
     "sam sam_hq": lambda _: _points(32),
@@ -276,6 +284,21 @@ _RECIPES: dict[str, Callable[[Any], Inputs]] = {
 RECIPES = {name: recipe for names, recipe in _RECIPES.items() for name in names.split()}
 
 
+MOLMO = {
+    "images": through("vision_tower", pixel_values=noise(1, 729, 192)),
+    "pooling": through(
+        "multi_modal_projector",
+        image_features=noise(1, 16, 2 * WIDTH),
+        pooled_patches_idx=torch.arange(-2, 16).clamp(min=-1).view(2, 9),
+    ),
+}
+OMNI = {
+    "sound": through(
+        "get_audio_features",
+        input_features=noise(2, 128, 32),
+        feature_attention_mask=(torch.arange(32) < torch.tensor([[32], [20]])).long(),
+    )
+}
 # More cases, for parts that neither the model's inputs nor the usual ones of a tower reach.
 PARTS: dict[str, dict[str, Inputs]] = {
     "dots3_note": {
@@ -297,6 +320,36 @@ PARTS: dict[str, dict[str, Inputs]] = {
         )
     },
     "granite_speech": {"sound": through("get_audio_features", input_features=noise(ROWS, 30, 160))},
+    "deepseek_ocr2": {
+        "images": through(
+            "vision_tower.vision_encoder", inputs_embeds=noise(ROWS, 8, WIDTH), num_patches=4
+        )
+    },
+    "llama4": {"images": through("vision_model", **_image())},
+    "minicpmv4_6": {"images": through("vision_tower", **_strip_of_patches())},
+    "mllama": {
+        "images": through(
+            "vision_model",
+            pixel_values=noise(1, 1, 4, 3, 32, 32),
+            aspect_ratio_ids=torch.tensor([[2]]),
+            aspect_ratio_mask=torch.tensor([[[1, 1, 0, 0]]]),
+        )
+    },
+    "molmo2": MOLMO,
+    "molmo3": MOLMO,
+    "phi4_multimodal": {
+        "images": through("embed_tokens_extend.image_embed.img_processor", **_image()),
+        "sound": through(
+            "embed_tokens_extend.audio_embed.encoder",
+            hidden_states=noise(ROWS, FRAMES, 80),
+            mask=None,
+        ),
+    },
+    "qwen2_5_omni_thinker": OMNI,
+    "qwen3_omni_moe_thinker": OMNI,
+    "unlimited_ocr": {
+        "images": through("vision_tower.vision_encoder", patch_embeds=noise(ROWS, WIDTH, 4, 4))
+    },
     "xcodec2": {"decoder": through("decode", latents=noise(ROWS, 128, TOKENS))},
 }
 PARTS |= {"granite_speech_plus": PARTS["granite_speech"], "neucodec": PARTS["xcodec2"]}

@@ -1,7 +1,8 @@
 """Every architecture that uses transformers' attention interface gives eager attention's results.
 
 One that adds a bias to its logits must be refused by name, and the summary lists it as an expected
-failure. One that cannot be made small, or whose inputs are not among those tried, is skipped.
+failure. One is skipped if it has no such layer, needs another package, or cannot be made small or
+fed. `overrides.py` and `recipes.py` are the places to cure the last two.
 """
 
 import inspect
@@ -51,6 +52,11 @@ def may_use_the_interface(model_type: str) -> bool:
     folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(model_type)
     sources = (path.read_text("utf-8") for path in folder.glob("modeling_*.py"))
     return any(re.search(r"ALL_ATTENTION_FUNCTIONS|AutoModel\w*\.from_config", s) for s in sources)
+
+
+def cast(model: PreTrainedModel, device: str, dtype: torch.dtype) -> None:
+    """`to` would drop the imaginary part of Llama 4's rotary table."""
+    model.to(device)._apply(lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
 def on(model: PreTrainedModel, inputs: Inputs) -> Inputs:
@@ -185,12 +191,13 @@ def test_an_architecture(device: str, model_type: str) -> None:
     if dtype != torch.float32 or model_type in ILL_CONDITIONED:
         plain = built(exact.config, "eager")
         plain.load_state_dict(exact.state_dict())
-        plain.to(device, dtype)
-        exact.to(device, dtype).to(torch.float64 if dtype == torch.float32 else torch.float32)
+        cast(plain, device, dtype)
+        cast(exact, device, dtype)
+        cast(exact, device, torch.float64 if dtype == torch.float32 else torch.float32)
     blind_rows = same_blind_rows(model_type)
-    ours.to(device, dtype)
+    cast(ours, device, dtype)
 
-    compared = False
+    compared, refusals = False, []
     for name, run in runs.items():
         choices = SameChoices() if plain else nullcontext()
         with choices, blind_rows:
@@ -203,12 +210,15 @@ def test_an_architecture(device: str, model_type: str) -> None:
             try:
                 got = run(ours)
             except ValueError as error:
-                if BIAS.match(str(error)):
-                    pytest.xfail(f"{name}: {error}")
-                raise
+                if not BIAS.match(str(error)):
+                    raise
+                refusals.append(f"{name}: {error}")
+                continue
         compared |= attention.called
         for kind, right in (expected if attention.called else {}).items():
             bound = 1e-3 * right.norm() + (2 * (rough[kind] - right).norm() if rough else 0)
             assert float((got[kind] - right).norm() / bound) <= 1, f"{kind}, {name}"
+    if refusals:
+        pytest.xfail(refusals[0])
     if not compared:
         pytest.skip("it has no attention that these inputs reach in this type")
