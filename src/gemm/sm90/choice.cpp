@@ -49,6 +49,16 @@ int streaming_tiles(const Problem& problem, ShapeIndex shape) {
   return shape == kPingPong && compute_bound ? kBandTiles : 1;
 }
 
+/// A run is also what the last SM may finish late by, so it stays a small part of a cluster's work.
+int run_depth(const Problem& problem, ShapeIndex shape, int sms) {
+  constexpr double kMostDepth = 2048;
+  constexpr int kLeastRuns = 32;
+  if (shape != kPingPong || problem.ragged == Ragged::everything) return 0;
+  const double tiles =
+      1.0 * problem.tokens * problem.features / kTileFeatures / kShapes.at(shape).tile_tokens;
+  return static_cast<int>(std::min(tiles * problem.depth / sms / kLeastRuns, kMostDepth));
+}
+
 Groups choose_groups(const Problem& problem, ShapeIndex shape) {
   // The tokens past the last offset take an entry too.
   const bool can_survey =
@@ -66,7 +76,8 @@ Choice choice_of(const Problem& problem, ShapeIndex shape, Groups groups, int sm
           .tiling = {.tile_tokens = kShapes.at(shape).tile_tokens,
                      .cluster_size = cluster_size,
                      .band_tiles = kBandTiles,
-                     .streaming_tiles = streaming_tiles(problem, shape)},
+                     .streaming_tiles = streaming_tiles(problem, shape),
+                     .run_depth = run_depth(problem, shape, sms)},
           .clusters = std::min(sms, kMaxSms) / cluster_size,
           .groups = groups};
 }

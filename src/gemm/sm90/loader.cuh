@@ -27,7 +27,9 @@ class Loader {
     shared_.queue.for_each([&](const WorkItem& queued) {
       const WorkItem item = queued;
       const int blocks = item.blocks(kShape.block_depth);
-      const int request_block = greater(blocks - kLookaheadBlocks, 0);
+      const int request_block =
+          item.opens_run ? clamped(blocks * (1 + item.later_in_run) - kLookaheadBlocks, 0, blocks)
+                         : -1;
 #pragma unroll 1
       for (int block = 0;; ++block) {
         if (block == request_block) shared_.queue.mailbox.request_next();

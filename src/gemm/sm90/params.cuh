@@ -46,6 +46,7 @@ struct WorkItem : Tile {
   int features;
   Matrix out;  ///< From the same origin as its descriptor.
   const char* bias;
+  bool opens_run;
 
   PAGEWARP_DEVICE bool is_work() const { return height > 0; }
   PAGEWARP_DEVICE int blocks(int block_depth) const {

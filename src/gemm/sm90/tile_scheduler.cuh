@@ -1,10 +1,11 @@
 // The grouped product's dynamic tile scheduler. Only the device knows the groups' sizes, so one
 // warp turns each work id into a tile, and describes that tile to TMA.
 //
-// Every tile gets descriptors of its own, cut to its tokens and to its group's depth. TMA then
-// reads zeros past a group and writes nothing there, and the other warps need not know which axis
-// is ragged, or whether the groups share a tensor at all. A slot of descriptors goes with a stage
-// of the queue, so it is rewritten only when every warp has released that stage.
+// Every run of tiles gets descriptors of its own, cut to its tokens and to its group's depth. TMA
+// then reads zeros past a group and writes nothing there, and the other warps need not know which
+// axis is ragged, or whether the groups share a tensor at all. There are as many slots of
+// descriptors as stages of the queue, so one is rewritten only when every warp has released its
+// tiles.
 #pragma once
 
 #include <cstdint>
@@ -48,6 +49,7 @@ class TileScheduler {
       for (int map = 0; map < kTileMaps; ++map) ptx::prefetch_tensor_map(maps + map);
       item.maps = maps;
       full.arrive_as_warp();
+      publish_rest_of_run(writer, &item);
       work_id = params_.clusters +
                 fetcher.fetch_next(params_.workspace->fetched, params_.tiling.cluster_size);
     }
@@ -58,6 +60,22 @@ class TileScheduler {
     int index;  ///< Of its group, among those that the launch is for. Negative past the last tile.
     int tile;
   };
+
+  PAGEWARP_DEVICE void publish_rest_of_run(PipelineWriter<kQueueStages>& writer,
+                                           const WorkItem* last) const {
+#pragma unroll 1
+    for (int left = uniform(last->later_in_run); left > 0; --left) {
+      const auto [stage, full] = writer.acquire();
+      WorkItem& item = queue_.items[stage];
+      gpu::copy_as_warp(item, *last);
+      if (lane_index() == 0) {
+        GroupTiles::advance(params_.problem, params_.tiling, item);
+        item.opens_run = false;
+      }
+      full.arrive_as_warp();
+      last = &item;
+    }
+  }
 
   PAGEWARP_DEVICE int count_groups() const {
     if (params_.groups == Groups::all) return params_.problem.group_count();
@@ -102,6 +120,7 @@ class TileScheduler {
     const auto [group, extents] = read_group(place.index, true);
     static_cast<Tile&>(item) =
         GroupTiles(problem, params_.tiling, extents).at(place.tile, cluster_rank());
+    item.opens_run = true;
     item.features = extents.features;
     item.bias = problem.bias_of(group);
     // From here on the item is read back as needed: this warp has no registers to hold it.

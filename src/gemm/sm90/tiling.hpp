@@ -45,6 +45,7 @@ struct Tile {
   int slab_features[kTileSlabs];  ///< The first of each slab, among the weights.
   int first_result;               ///< The first feature of `out`.
   bool streams_weights;           ///< L2 should drop them before any inputs.
+  int later_in_run;               ///< Tiles that follow it under the same work id.
 };
 
 struct Tiling {
@@ -53,6 +54,10 @@ struct Tiling {
   int band_tiles;  ///< At most.
   /// A group of up to this many tiles of tokens streams its weights.
   int streaming_tiles = 1;
+  /// A shallow tile is multiplied sooner than the next is described. So a work id is a *run* of
+  /// tiles along the features, which share their descriptors. It has two under this depth, and four
+  /// under half of it.
+  int run_depth = 0;
 };
 
 class GroupTiles {
@@ -65,27 +70,50 @@ class GroupTiles {
         tokens_(Span::of(extents.tokens, problem.inputs.major == Major::column ||
                                              problem.out.major == Major::column)),
         token_tiles_(ceil_div(tokens_.live.end, tiling.tile_tokens)),
-        feature_clusters_(ceil_div(extents.features, tiling.cluster_size * kTileFeatures)) {}
+        feature_clusters_(ceil_div(extents.features, tiling.cluster_size * kTileFeatures)),
+        run_log2_(run_log2(tiling, extents.depth.size())) {}
 
-  /// Of cluster tiles. A result that fits in memory has far fewer than 2^31.
-  PAGEWARP_HOST_DEVICE int count() const { return token_tiles_ * feature_clusters_; }
+  /// Of runs of cluster tiles. A result that fits in memory has far fewer than 2^31.
+  PAGEWARP_HOST_DEVICE int count() const { return token_tiles_ * feature_runs(); }
 
+  /// The first tile of a run.
   PAGEWARP_HOST_DEVICE Tile at(int index, int rank) const {
     const int band = ceil_div(token_tiles_, ceil_div(token_tiles_, tiling_.band_tiles));
-    const int first_in_band = index / (band * feature_clusters_) * band;
+    const int first_in_band = index / (band * feature_runs()) * band;
     const int width = lesser(band, token_tiles_ - first_in_band);
-    const int in_band = index - first_in_band * feature_clusters_;
+    const int in_band = index - first_in_band * feature_runs();
+    const int first_cluster = in_band / width << run_log2_;
 
     Tile tile{};
     place_tokens(tile, first_in_band + in_band % width);
-    place_features(tile, in_band / width * tiling_.cluster_size + rank);
+    place_features(tile, first_cluster * tiling_.cluster_size + rank);
+    tile.later_in_run = lesser(1 << run_log2_, feature_clusters_ - first_cluster) - 1;
     tile.depth = Span::of(extents_.depth, problem_.inputs.major == Major::row ||
                                               problem_.weights.major == Major::row);
     tile.streams_weights = token_tiles_ <= tiling_.streaming_tiles;
     return tile;
   }
 
+  /// Moves a tile on to the next of its run.
+  PAGEWARP_HOST_DEVICE static void advance(const Problem& problem, const Tiling& tiling,
+                                           Tile& tile) {
+    const int results = tiling.cluster_size * (problem.is_gated() ? kSlabFeatures : kTileFeatures);
+    const bool halves = problem.activation == Activation::swiglu;
+    tile.first_result += results;
+    for (int& feature : tile.slab_features)
+      feature += halves ? results : tiling.cluster_size * kTileFeatures;
+    --tile.later_in_run;
+  }
+
  private:
+  PAGEWARP_HOST_DEVICE static int run_log2(const Tiling& tiling, int depth) {
+    return (depth < tiling.run_depth ? 1 : 0) + (2 * depth < tiling.run_depth ? 1 : 0);
+  }
+
+  PAGEWARP_HOST_DEVICE int feature_runs() const {
+    return ((feature_clusters_ - 1) >> run_log2_) + 1;
+  }
+
   PAGEWARP_HOST_DEVICE void place_tokens(Tile& tile, int index) const {
     const int step = height_step(problem_.inputs.major);
     const int steps = ceil_div(tokens_.live.end, step);
@@ -113,6 +141,7 @@ class GroupTiles {
   Span tokens_;
   int token_tiles_;
   int feature_clusters_;
+  int run_log2_;
 };
 
 }  // namespace pagewarp::gemm

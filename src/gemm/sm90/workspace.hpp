@@ -15,8 +15,9 @@ namespace pagewarp::gemm {
 /// The descriptors of a tile.
 enum MapIndex { kInputMap, kWeightMap, kOutMap, kTileMaps };
 
-/// Tiles that a CTA has in hand: one being stored, one multiplied, one loaded and one described.
-inline constexpr int kQueueStages = 4;
+/// Tiles that a CTA has in hand: one being stored, one multiplied, one loaded, and the rest of a
+/// run.
+inline constexpr int kQueueStages = 6;
 
 inline constexpr int kMostSurveyedGroups = 4096;
 

@@ -16,7 +16,7 @@ std::vector<int> coverage(const Problem& problem, const Tiling& tiling, const Ex
   const GroupTiles tiles(problem, tiling, extents);
   for (int index = 0; index < tiles.count(); ++index) {
     for (int rank = 0; rank < tiling.cluster_size; ++rank) {
-      const Tile tile = tiles.at(index, rank);
+      Tile tile = tiles.at(index, rank);
       const auto& [origin, live] = tile.tokens;
       EXPECT_EQ(origin, tiles.at(index, 0).tokens.origin) << "a cluster shares its tokens";
       EXPECT_TRUE(!live.empty() && live.end <= tile.height && tile.height <= tiling.tile_tokens);
@@ -25,10 +25,14 @@ std::vector<int> coverage(const Problem& problem, const Tiling& tiling, const Ex
           problem.inputs.major == Major::column || problem.out.major == Major::column;
       EXPECT_TRUE(!contiguous || origin % kAlignedElements == 0);
 
-      const int first = tile.first_result / kSlabFeatures;
-      const int end = std::min(first + problem.result_features(kTileSlabs), slabs);
-      for (int token = origin + live.begin; token < origin + live.end; ++token) {
-        for (int slab = first; slab < end; ++slab) ++counts.at(token * slabs + slab);
+      for (; tile.later_in_run >= 0; GroupTiles::advance(problem, tiling, tile)) {
+        const bool interleaved = problem.activation == Activation::swiglu_interleaved;
+        EXPECT_EQ(tile.slab_features[0], tile.first_result * (interleaved ? 2 : 1));
+        const int first = tile.first_result / kSlabFeatures;
+        const int end = std::min(first + problem.result_features(kTileSlabs), slabs);
+        for (int token = origin + live.begin; token < origin + live.end; ++token) {
+          for (int slab = first; slab < end; ++slab) ++counts.at(token * slabs + slab);
+        }
       }
     }
   }
@@ -40,9 +44,12 @@ TEST(GroupTiles, WriteEveryResultOfTheGroupOnceAndNoOther) {
     Problem problem{.activation = static_cast<Activation>(n % 3)};
     problem.inputs.major = static_cast<Major>(n / 3 % 2);
     problem.out.major = static_cast<Major>(n / 6 % 2);
-    const Tiling tiling{kShapes.at(n / 12 % kShapes.size()).tile_tokens, 1 + n / 36 % 2, 1 + n % 7};
+    const Tiling tiling{.tile_tokens = kShapes.at(n / 12 % kShapes.size()).tile_tokens,
+                        .cluster_size = 1 + n / 36 % 2,
+                        .band_tiles = 1 + n % 7,
+                        .run_depth = n % 5 * 50};
     const int begin = n % 23;
-    const Extents extents{{begin, begin + n * 7 % 1301}, 16 * (1 + n % 41), {0, 64}};
+    const Extents extents{{begin, begin + n * 7 % 1301}, 16 * (1 + n % 97), {0, 64}};
 
     const std::vector<int> counts = coverage(problem, tiling, extents);
     const int slabs = ceil_div(problem.result_features(extents.features), kSlabFeatures);

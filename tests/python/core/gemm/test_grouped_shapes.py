@@ -212,3 +212,22 @@ def test_a_row_has_the_same_bits_in_every_tile_configuration():
     assert same_bits(pagewarp.grouped_mm(a[None, :9], b), many[:, :9])
     added = pagewarp.grouped_mm(a[None], b, out=torch.zeros_like(many), accumulate=True)
     assert torch.equal(added, many)
+
+
+# On two SMs these are large enough for runs of tiles, of which the last is cut short.
+RUNS = {
+    "ragged-k": Product("ragged-k", (400,), 1168, (150, 0, 8, 77, 300, 1), orders="crr"),
+    "ragged-k-unaligned": Product("ragged-k", (400,), 1168, (150, 0, 8, 77, 300, 1)),
+    "ragged-m": Product("ragged-m", (1201, 0, 77, 900), 2320, 72, tail=21),
+    **{
+        name: Product("ragged-m", (1201, 0, 77, 900), 2336, 72, **EPILOGUES[name])
+        for name in ("swiglu", "interleaved", "accumulate")
+    },
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RUNS)
+def test_shallow_tiles_in_runs(name):
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    check(RUNS[name].but(sm_margin=sms - 2), "cuda")
