@@ -56,6 +56,10 @@ __global__ void __launch_bounds__(kMaxMergeWarps* kWarpThreads)
   __shared__ float peaks[kMaxMergeWarps][kWarpThreads];
   __shared__ WeightedStrip sums[kMaxMergeWarps][kWarpThreads];
   ptx::allow_next_grid();
+  // As constants, the parts would miss their cache one line at a time. So their address is hidden
+  // from the compiler, and they are read as ordinary memory.
+  const MergeOperand* parts = job.parts;
+  asm volatile("" : "+l"(parts));
   ptx::wait_for_earlier_grids();
 
   const int warp = warp_index();
@@ -65,7 +69,7 @@ __global__ void __launch_bounds__(kMaxMergeWarps* kWarpThreads)
   for (int64_t first = int64_t{blockIdx.x} * kWarpThreads; first < strips;
        first += int64_t{gridDim.x} * kWarpThreads) {
     const bool exists = first + lane < strips;
-    const StripMerge<GlobalMemory> merge(job.problem, job.parts, exists ? first + lane : first);
+    const StripMerge<GlobalMemory> merge(job.problem, parts, exists ? first + lane : first);
     peaks[warp][lane] = merge.peak_of(own);
     __syncthreads();
     float peak = -INFINITY;
