@@ -38,6 +38,8 @@ if(PAGEWARP_CUDA)
     sm90/planner/prefix_finder.cu
     sm90/planner/queue_planner.cu
     sm90/planner/start_hints.cu
+    sm90/short/backward.cu
+    sm90/short/forward.cu
     sm90/single/kernel.cu
     sm90/sparse.cpp
     sm90/sparse/gqa/kernel.cu

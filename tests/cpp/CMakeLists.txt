@@ -21,6 +21,7 @@ add_executable(pagewarp_host_tests
   attention/schedule/backward_queue_test.cpp
   attention/schedule/cascade_test.cpp
   attention/schedule/list_schedule_test.cpp
+  attention/schedule/packs_test.cpp
   attention/schedule/planner_test.cpp
   attention/schedule/schedule_test.cpp
   attention/schedule/start_hints_test.cpp

@@ -74,17 +74,16 @@ class PagedGather {
     full.arrive_after_copies();
   }
 
-  /// The same with no barrier: each lane follows it with `ptx::cp_async_wait_all`.
+  /// The same, with a policy for L2.
+  PAGEWARP_DEVICE void load(View tile, const Lookup& lookup, Barrier& full,
+                            ptx::L2Policy policy) const {
+    start(tile, rows_of(lookup), policy);
+    full.arrive_after_copies();
+  }
+
+  /// As `load`, with no barrier: each lane follows it with `ptx::cp_async_wait_all`.
   PAGEWARP_DEVICE void start(View tile, const Lookup& lookup) const {
-    const TileOrigin& origin = lookup.origin;
-    Rows rows{.addresses = {}, .width = tensor_.width - origin.column};
-    PAGEWARP_UNROLL
-    for (int i = 0; i < kRowsPerLane; ++i) {
-      const Slot slot{lookup.pages[i], table_.place_in_page(origin.token + own_row(i))};
-      const char* row = tensor_.row(slot, origin.head) + origin.column * sizeof(Element);
-      rows.addresses[i] = tensor_.holds(slot.page) ? row : nullptr;
-    }
-    start(tile, rows);
+    start(tile, rows_of(lookup));
   }
 
   /// For rows that no page table describes: `address_of(row)` gives each, or null for a dead one.
@@ -105,7 +104,21 @@ class PagedGather {
   }
 
  private:
-  PAGEWARP_DEVICE static void start(View tile, const Rows& rows) {
+  PAGEWARP_DEVICE Rows rows_of(const Lookup& lookup) const {
+    const TileOrigin& origin = lookup.origin;
+    Rows rows{.addresses = {}, .width = tensor_.width - origin.column};
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const Slot slot{lookup.pages[i], table_.place_in_page(origin.token + own_row(i))};
+      const char* row = tensor_.row(slot, origin.head) + origin.column * sizeof(Element);
+      rows.addresses[i] = tensor_.holds(slot.page) ? row : nullptr;
+    }
+    return rows;
+  }
+
+  /// With one policy or none.
+  template <class... Policy>
+  PAGEWARP_DEVICE static void start(View tile, const Rows& rows, Policy... policy) {
     bool whole = rows.width >= View::kColumns;
     PAGEWARP_UNROLL
     for (int i = 0; i < kRowsPerLane; ++i) {
@@ -113,10 +126,12 @@ class PagedGather {
     }
     // One warp's instruction rate limits a gather, so a tile without zeros goes without tests.
     if (__all_sync(kWholeWarp, whole)) {
-      copy(tile, rows, [](const char*, int) { return false; });
+      copy(tile, rows, [](const char*, int) { return false; }, policy...);
     } else {
-      copy(tile, rows,
-           [&](const char* row, int column) { return row == nullptr || column >= rows.width; });
+      copy(
+          tile, rows,
+          [&](const char* row, int column) { return row == nullptr || column >= rows.width; },
+          policy...);
     }
   }
 
@@ -130,8 +145,9 @@ class PagedGather {
     return (i + 1) * kWarpThreads <= View::kRows || own_row(i) < View::kRows;
   }
 
-  template <class IsZeros>
-  PAGEWARP_DEVICE static void copy(View tile, const Rows& rows, IsZeros is_zeros) {
+  template <class IsZeros, class... Policy>
+  PAGEWARP_DEVICE static void copy(View tile, const Rows& rows, IsZeros is_zeros,
+                                   Policy... policy) {
     const int lane = fresh_lane_index();
     const int column = lane % kLanesPerRow * kChunkWidth;
     PAGEWARP_UNROLL
@@ -146,7 +162,7 @@ class PagedGather {
       for (int panel = 0; panel < Layout::kPanels; ++panel) {
         const int at = panel * Layout::kPanelWidth + column;
         ptx::cp_async_16(destination + panel * Layout::kPanelBytes, source + at * sizeof(Element),
-                         is_zeros(source, at));
+                         is_zeros(source, at), policy...);
       }
     }
   }

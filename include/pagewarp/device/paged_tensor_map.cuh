@@ -42,6 +42,16 @@ struct PagedTensorMap {
   PagedTensor tensor;  ///< For its shape and strides. The address that counts is the descriptors'.
   int box_rows;        ///< Tokens in a box.
 
+  /// Turns a box's coordinates for `plain` into those for `clipping`, and returns that descriptor.
+  /// The box's last `rows` become zeros, or its first `-rows`.
+  PAGEWARP_DEVICE const CUtensorMap* clip(int32_t (&at)[4], int rows) const {
+    const uint64_t offset = tensor.offset({at[3], at[1]}, at[2]) - rows * tensor.token_stride;
+    at[1] = rows;
+    at[2] = (offset >> kLowStrideLog2) % kOffsetExtent;
+    at[3] = offset >> kHighStrideLog2;
+    return &clipping;
+  }
+
   /// Brings both descriptors into TMA's cache.
   PAGEWARP_DEVICE void prefetch() const {
     ptx::prefetch_tensor_map(&plain);

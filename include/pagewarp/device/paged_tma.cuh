@@ -78,14 +78,7 @@ class PagedTmaLoader {
     // A page outside the tensor, as for a dead box, makes the plain descriptor deliver zeros.
     const CUtensorMap* descriptor = &map_.plain;
     int32_t at[]{0, table_.place_in_page(token), origin.head, lookup.page};
-    if (clip != 0 && map_.tensor.holds(lookup.page)) {
-      const uint64_t offset =
-          map_.tensor.offset({lookup.page, at[1]}, origin.head) - clip * map_.tensor.token_stride;
-      descriptor = &map_.clipping;
-      at[1] = clip;
-      at[2] = (offset >> PagedTensorMap::kLowStrideLog2) % PagedTensorMap::kOffsetExtent;
-      at[3] = offset >> PagedTensorMap::kHighStrideLog2;
-    }
+    if (clip != 0 && map_.tensor.holds(lookup.page)) descriptor = map_.clip(at, clip);
 
     if (lane_index() == 0) full.arrive_expecting(View::kRows * Layout::kLineBytes);
     PAGEWARP_UNROLL

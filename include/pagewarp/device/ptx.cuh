@@ -130,7 +130,16 @@ PAGEWARP_DEVICE void store_if(bool condition, uint4* address, uint4 value) {
       "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
-/// The same for two floats.
+/// Has L2 add four floats in global memory, if `condition` holds. Subnormal values count as 0.
+PAGEWARP_DEVICE void add_if(bool condition, float4* address, float4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::
+          "r"(int{condition}),
+      "l"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+/// `store_if` for two floats.
 PAGEWARP_DEVICE void store_if(bool condition, float2* address, float2 value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
                    int{condition}),

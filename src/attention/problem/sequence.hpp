@@ -109,4 +109,13 @@ PAGEWARP_HOST_DEVICE Sequence read_sequence(const Problem& problem, int index) {
                                : detail::read_padding(problem, index == problem.batch);
 }
 
+/// The sequence that `slot` of the queries or keys lies in, or the nearest before it.
+PAGEWARP_HOST_DEVICE Sequence sequence_at(const Problem& problem, const SequenceExtents& extents,
+                                          Slot slot) {
+  if (problem.batch == 0) return {};
+  const bool packed = extents.packing == Packing::packed;
+  const int entry = packed ? extents.entry_at(slot.token, problem.batch) : slot.page;
+  return entry < problem.batch ? read_entry(problem, entry) : Sequence{};
+}
+
 }  // namespace pagewarp

@@ -140,6 +140,7 @@ PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
   constexpr int kLeastSteps = 32;
   constexpr int kMostSteps = 256;
   constexpr int kItemsPerWorker = 2;
+  constexpr int kMostParts = 16;  // They hand the gradients on one after another.
   const BackwardLoad load = BackwardLoad::of(problem, tiling, sequence);
   if (load.blocks == 0) return {sequence, 0, 1, {0, 0, 0}};
 
@@ -147,7 +148,8 @@ PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
   const int limit = even < kMostSteps ? greater(static_cast<int>(even), kLeastSteps) : kMostSteps;
   // The heads of an item visit the same tiles.
   const int most_heads = problem.custom.differs_by_head() ? 1 : problem.group.value();
-  const int heads = clamped(limit / load.most_tiles, 1, most_heads);
+  const int heads = lesser(
+      greater(limit / load.most_tiles, ceil_div(problem.group.value(), kMostParts)), most_heads);
   const int parts = ceil_div(problem.group.value(), heads);
   return {sequence,
           Candidate::class_of(load.most_tiles * heads),

@@ -55,10 +55,13 @@ struct Cascade {
     return state_bytes(problem) + sizeof(uint64_t) * problem.batch * problem.k.heads;
   }
 
+  PAGEWARP_HOST_DEVICE bool saves_enough() const {
+    return tree != nullptr && tree->header.saved_keys >= least_saved_keys;
+  }
+
   PAGEWARP_HOST_DEVICE bool is_on(const Problem& problem) const {
-    if (tree == nullptr) return false;
+    if (!saves_enough()) return false;
     const PrefixHeader header = tree->header;
-    if (header.saved_keys < least_saved_keys) return false;
     return tree->is_for(problem) && Range{1, slots}.contains(header.depth) &&
            blocks_in(problem, {0, header.longest}) < most_split_blocks * (slots - header.depth);
   }
@@ -231,9 +234,10 @@ PAGEWARP_HOST_DEVICE int sequence_count(const OwnKeys& problem) {
 
 PAGEWARP_HOST_DEVICE Sequence read_sequence(const OwnKeys& problem, int index) {
   if (problem.prefix.is_this_pass) return detail::read_prefix(problem);
+  const bool may_share = problem.cascade.saves_enough();  // In one trip with the lengths.
   Sequence sequence = read_entry(problem, index);
   sequence.queries.reserved = sequence.keys > 0 ? sequence.queries.length : 0;
-  const int shared = problem.cascade.shared_keys(problem, sequence);
+  const int shared = may_share ? problem.cascade.shared_keys(problem, sequence) : 0;
   sequence.key_offset += shared;
   sequence.keys -= shared;
   return sequence;

@@ -1,8 +1,8 @@
 #include "attention/schedule/schedule.hpp"
 
 #include <algorithm>
-#include <utility>
 
+#include "attention/problem/joined_pages.hpp"
 #include "attention/schedule/tile_queue.hpp"
 
 namespace pagewarp {
@@ -58,19 +58,6 @@ LastRound last_round(const Problem& problem, const Schedule& schedule) {
   const int splits = std::min(schedule.clusters, schedule.queue_splits / 2) / (sequences * tiles);
   if (splits < kMinQueueSplits) return {};
   return {problem.batch - sequences, tiles, splits, sequences * tiles * splits};
-}
-
-/// Whether one stride leads through all the tensor's tokens.
-bool pages_run_on(const PagedTensor& tensor) {
-  return tensor.pages <= 1 || tensor.page_size == 1 ||
-         tensor.page_stride == tensor.page_size * tensor.token_stride;
-}
-
-PagedTensor as_one_page(PagedTensor tensor) {
-  if (tensor.page_size == 1) tensor.token_stride = tensor.page_stride;
-  tensor.page_size *= std::exchange(tensor.pages, 1);
-  tensor.page_stride = 0;
-  return tensor;
 }
 
 }  // namespace

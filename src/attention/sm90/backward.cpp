@@ -1,7 +1,9 @@
 #include "attention/sm90/backward.hpp"
 
 #include "attention/sm90/backward/launch.hpp"
-#include "attention/sm90/narrowest_shape.hpp"
+#include "attention/sm90/common/narrowest_shape.hpp"
+#include "attention/sm90/short/launch.hpp"
+#include "attention/sm90/short/shapes.hpp"
 #include "runtime/cuda.hpp"
 #include "runtime/refuse.hpp"
 
@@ -52,6 +54,14 @@ void backward(const BackwardProblem& problem, const Launch& launch) {
                  .first_column = 0};
   call.scratch.place(launch.workspace, problem, shape);
 
+  if (short_seq::serves(problem, hardware.sms, launch.sm_margin) &&
+      short_seq::suits_backward(problem)) {
+    bwd::launch_prepare(call, stream);
+    short_seq::launch_backward(call, stream);
+    bwd::launch_finish(call, bwd::QuerySums::none, stream);
+    return;
+  }
+
   bwd::launch_visits(call, stream);
   for (; call.first_column < shape.head_dim; call.first_column += bwd::kPassColumns) {
     bwd::launch_prepare(call, stream);
@@ -59,7 +69,7 @@ void backward(const BackwardProblem& problem, const Launch& launch) {
       (problem.dtype == DType::bfloat16 ? bwd::launch_bfloat16 : bwd::launch_float16)(call, stream);
     }
   }
-  bwd::launch_finish(call, stream);
+  bwd::launch_finish(call, bwd::QuerySums::in_scratch, stream);
 }
 
 }  // namespace pagewarp::gpu

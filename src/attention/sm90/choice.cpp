@@ -7,10 +7,11 @@
 #include <numeric>
 
 #include "attention/problem/sequence.hpp"
+#include "attention/sm90/common/narrowest_shape.hpp"
 #include "attention/sm90/common/split_merge_batch.hpp"
 #include "attention/sm90/decode/shapes.hpp"
 #include "attention/sm90/general/shapes.hpp"
-#include "attention/sm90/narrowest_shape.hpp"
+#include "attention/sm90/short/shapes.hpp"
 #include "attention/sm90/single/shape.hpp"
 #include "runtime/long_runs.hpp"
 
@@ -62,8 +63,20 @@ bool clusters_pay(const Problem& problem, const general::Shape& shape) {
 }
 
 bool has_late_keys(const Problem& problem, const general::Shape& shape) {
-  return expected_rows(problem) <= shape.tile_rows() ||
-         (tallest_box(problem, shape.block_keys) == 0 && clusters_pay(problem, shape));
+  // A few tiles that each walk a long cache drift apart, and get its keys from HBM.
+  constexpr int kFewTiles = 3;
+  constexpr int kLongCacheBlocks = 16;
+  const int tiles = ceil_div(expected_rows(problem), shape.tile_rows());
+  if (tiles <= 1) return true;
+  if (clusters_pay(problem, shape)) return tallest_box(problem, shape.block_keys) == 0;
+  return tiles <= kFewTiles && problem.keys.packing == Packing::separate &&
+         problem.keys.capacity >= kLongCacheBlocks * shape.block_keys;
+}
+
+/// Prompts leave half of L2 to their queries and results, and to the section before. In a ragged
+/// batch the tile queue itself leaves room, by how much stream-K there is.
+int l2_bytes_for_keys(const Problem& problem, const Hardware& hardware) {
+  return hardware.common_l2_bytes() / (expects_equal_queries(problem) ? 2 : 1);
 }
 
 /// HBM is up to 7% faster when a token's heads, which lie side by side, are read at the same time.
@@ -203,11 +216,17 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   tiling.cluster_size = in_clusters ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.head_group = in_clusters ? 1 : head_group_size(problem, sms);
-  tiling.cached_keys = hardware.common_l2_bytes() /
+  tiling.cached_keys = l2_bytes_for_keys(problem, hardware) /
                        ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
 
   const Schedule schedule = make_schedule(problem, tiling, sms / tiling.cluster_size);
-  return {.kernel = single::serves(problem) ? Kernel::single : kernel,
+  if (single::serves(problem)) {
+    kernel = Kernel::single;
+  } else if (short_seq::serves(problem, hardware.sms, margin) &&
+             short_seq::suits_forward(problem)) {
+    kernel = Kernel::short_seq;
+  }
+  return {.kernel = kernel,
           .shape = shape,
           .path = box_rows > 0 ? LoadPath::tma : gather,
           .box_rows = box_rows,
@@ -220,6 +239,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
 std::string describe(const Choice& choice) {
   using std::to_string;
   if (choice.kernel == Kernel::single) return "mma.sync decode of one sequence, direct loads";
+  if (choice.kernel == Kernel::short_seq) return "wgmma short sequences, packed into tiles of 64";
   const Tiling& tiling = choice.schedule.tiling;
   std::string text = "wgmma " + describe_work(choice) + ", tiles of " + to_string(tiling.rows) +
                      " x " + to_string(tiling.keys) + ", ";

@@ -5,6 +5,7 @@
 #include "attention/sm90/decode/launch.hpp"
 #include "attention/sm90/general/launch.hpp"
 #include "attention/sm90/planner/device_plan.hpp"
+#include "attention/sm90/short/launch.hpp"
 #include "attention/sm90/single/launch.hpp"
 #include "runtime/cuda.hpp"
 
@@ -55,6 +56,10 @@ void forward(const Problem& problem, const Launch& launch, const CacheWrite& wri
 
   for_each_pass(problem, fwd::prefix_block_keys(problem), [&](const Problem& pass) {
     const fwd::Choice choice = fwd::choose(pass, hardware, launch.sm_margin, submission_to(stream));
+    if (choice.kernel == fwd::Kernel::short_seq) {
+      short_seq::launch_forward(pass, choice.sms, stream);
+      return;
+    }
     const Schedule& schedule = choice.schedule;
     if (schedule.route != Route::stream_k) launch_queue_planner(pass, schedule, plan, stream);
     attend({pass, choice, plan, stream}, write);

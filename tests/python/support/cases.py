@@ -18,7 +18,7 @@ from support.memory import FP8, GUARD, Guarded, bits_of, int32, randn, same_bits
 from support.reference import Expected, Flex, as_rows, expect
 
 # The (key, value) widths that have a GPU kernel. Every other pair is padded up to one of them.
-KERNEL_WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+KERNEL_WIDTHS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (320, 320)]
 DESCALES = "q_descale", "k_descale", "v_descale"
 LEAST_SAVED_BYTES = 128 << 20  # For a GPU to give `shared_prefix_len` a pass of its own.
 

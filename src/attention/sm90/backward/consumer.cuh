@@ -63,12 +63,15 @@ class Consumer {
         query_sums_(shared),
         ping_pong_(index) {}
 
-  /// Waits for the item's keys, and calls `work(step)` as each step's queries come.
+  PAGEWARP_DEVICE void wait_for_keys(const BackwardItem& item) {
+    keys_.wait();
+    if (Config::kFlex && params_.problem.custom) clear_dead_keys(item);
+  }
+
+  /// Calls `work(step)` as each step's queries come.
   template <class Work>
   PAGEWARP_DEVICE void walk(const BackwardItem& item, Work work) {
     bool is_first = true;
-    keys_.wait();
-    if (Config::kFlex && params_.problem.custom) clear_dead_keys(item);
     for_each_step<Config>(params_, item, [&](const StepPlace& place) {
       const bool is_masked = !place.visit.is_full() || (Config::kFlex && has_far_rows_);
       work(Step{item, place.tile, place.head, queries_.wait(), is_masked, is_first});

@@ -81,11 +81,11 @@ __global__ void __launch_bounds__(kRowCtaThreads)
 
 }  // namespace
 
-void launch_finish(const Call& call, cudaStream_t stream) {
+void launch_finish(const Call& call, QuerySums sums, cudaStream_t stream) {
   const BackwardProblem& problem = call.problem;
   const FinishParams params{call, problem.grad_sinks != nullptr ? problem.q.heads : 0,
                             RowGrid<kRowLanes>(problem.q)};
-  const int ctas = params.sinks + params.queries.ctas();
+  const int ctas = params.sinks + (sums == QuerySums::none ? 0 : params.queries.ctas());
   if (ctas == 0) return;
   const auto kernel =
       problem.dtype == DType::bfloat16 ? finish_kernel<__nv_bfloat16> : finish_kernel<__half>;

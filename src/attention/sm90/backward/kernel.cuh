@@ -14,8 +14,6 @@
 
 namespace pagewarp::gpu::bwd {
 
-inline constexpr Roles kRoles{.consumers = kConsumers};
-
 template <class Config>
 PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
   constexpr int kClusterWarps = Config::kClusterSize * kConsumerWarps;
@@ -24,7 +22,7 @@ PAGEWARP_DEVICE void init_barriers(SharedMemory<Config>& shared) {
   shared.logit_pipeline.init(Config::kClusterSize == 1 ? kConsumerWarps : 1, kClusterWarps);
   for (Barrier& handed : shared.weights_handed) handed.init(kWarpgroupWarps);
   shared.sum_pipeline.init(kConsumerWarps, 1);
-  shared.queue.init(kRoles.threads() / kWarpThreads - 1, Config::kClusterSize);
+  shared.queue.init(Config::kRoles.threads() / kWarpThreads - 1, Config::kClusterSize);
   fence_barrier_init();
 }
 
@@ -51,7 +49,7 @@ PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared,
 }
 
 template <class Config>
-__global__ void __launch_bounds__(kRoles.threads(), 1)
+__global__ void __launch_bounds__(Config::kRoles.threads(), 1)
     backward_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_memory<SharedMemory<Config>>();
 
@@ -62,7 +60,7 @@ __global__ void __launch_bounds__(kRoles.threads(), 1)
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kRoles.server_registers>();
+    ptx::shrink_registers<Config::kRoles.server_registers>();
     if (warp < kAdders) {
       Adder<Config>(params, shared, warp).run();
     } else if (warp == kAdders) {
@@ -71,7 +69,7 @@ __global__ void __launch_bounds__(kRoles.threads(), 1)
       schedule_tiles<Config>(params, shared.queue);
     }
   } else {
-    ptx::grow_registers<kRoles.consumer_registers()>();
+    ptx::grow_registers<Config::kRoles.consumer_registers()>();
     consume(params, shared, warp / kWarpgroupWarps - 1);
   }
 
@@ -93,7 +91,7 @@ void launch_config(const Call& call, cudaStream_t stream) {
                       whole_tile_map<typename Config::GradOutTile>(problem.grad_out)};
   launch_with_shared<backward_kernel<Config>, SharedMemory<Config>>(
       {.ctas = call.tiling.workers * Config::kClusterSize,
-       .threads = kRoles.threads(),
+       .threads = Config::kRoles.threads(),
        .cluster_size = Config::kClusterSize},
       params, stream);
 }

@@ -1,9 +1,9 @@
 // Where the gradients of an item's keys and values go, straight from the registers.
 //
-// If a group is cut into parts, each adds the sums of the part before it and leaves them for the
-// next, and the last writes the gradient. The order is fixed, so these gradients are always
-// repeatable. A warp only ever meets its own 16 keys, so each has a count of its own and none waits
-// for another. The runs of a long item carry their sums on in the same way.
+// If a group is cut into parts, the first leaves its sums in the workspace, the next have L2 add
+// theirs, and the last reads them and writes the gradient. The order is fixed, so these gradients
+// are always repeatable. A warp only ever meets its own 16 keys, so each has a count of its own and
+// none waits for another. The runs of a long item carry their sums on in the same way.
 #pragma once
 
 #include <cstdint>
@@ -77,6 +77,14 @@ class KeySums {
       auto* carried = reinterpret_cast<float4*>(params_.scratch.key_sums +
                                                 scratch_row(row) * kRowFloats + first_float) +
                       lane % kQuadThreads;
+      if (!item_.opens_key_sums() && !item_.closes_key_sums()) {
+        PAGEWARP_UNROLL
+        for (int c = 0; c < sums.kColumnsPerThread; c += 4) {
+          ptx::add_if(live, carried + c,
+                      {sums(r, c), sums(r, c + 1), sums(r, c + 2), sums(r, c + 3)});
+        }
+        continue;
+      }
       if (!item_.opens_key_sums()) {
         PAGEWARP_UNROLL
         for (int c = 0; c < sums.kColumnsPerThread; c += 4) {
@@ -88,13 +96,9 @@ class KeySums {
         }
       }
       if (item_.closes_key_sums()) {
-        const int first_run = first_column<Config>(params_) / kRunWidth + lane % kQuadThreads;
-        auto* runs = reinterpret_cast<uint4*>(gradient.row(slot(row), item_.kv_head)) + first_run;
-        const int width = live ? gradient.width - first_run * kRunWidth : 0;
-        PAGEWARP_UNROLL
-        for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
-          ptx::store_if(run * kRunWidth < width, runs + run, rounded_run<T>(sums, r, run, scale));
-        }
+        const int first = first_column<Config>(params_);
+        store_runs<T>(gradient.row(slot(row), item_.kv_head) + first * sizeof(T),
+                      live ? gradient.width - first : 0, sums, r, scale);
       } else {
         PAGEWARP_UNROLL
         for (int c = 0; c < sums.kColumnsPerThread; c += 4) {

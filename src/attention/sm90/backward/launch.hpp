@@ -31,7 +31,9 @@ void launch_prepare(const Call& call, cudaStream_t stream);
 void launch_bfloat16(const Call& call, cudaStream_t stream);
 void launch_float16(const Call& call, cudaStream_t stream);
 
+enum class QuerySums { in_scratch, none };
+
 /// Scales and rounds the queries' gradient, and sums that of the sinks.
-void launch_finish(const Call& call, cudaStream_t stream);
+void launch_finish(const Call& call, QuerySums sums, cudaStream_t stream);
 
 }  // namespace pagewarp::gpu::bwd

@@ -5,6 +5,9 @@
 //   consumer 1     | write  |     P1 | dS1         |             | write  |
 #pragma once
 
+#include <type_traits>
+#include <variant>
+
 #include "attention/sm90/backward/consumer.cuh"
 #include "attention/sm90/backward/elementwise.cuh"
 #include "attention/sm90/backward/key_sums.cuh"
@@ -19,6 +22,7 @@ class NarrowConsumer : Consumer<Config, kLogits> {
   // The consumers divide dQ by its slabs of columns, or by its queries if it has only one.
   static constexpr bool kOneSlab = kShape.head_dim == kSlab;
   static constexpr int kOwnQueries = kOneSlab ? Config::kQueries / kConsumers : Config::kQueries;
+  static constexpr int kHeld = kLogits == Logits::plain ? kShape.held_columns : 0;
 
  public:
   PAGEWARP_DEVICE NarrowConsumer(const Params& params, SharedMemory<Config>& shared, int index)
@@ -29,6 +33,8 @@ class NarrowConsumer : Consumer<Config, kLogits> {
     shared_.queue.for_each([&](const BackwardItem& item) {
       grad_keys_ = {};
       grad_values_ = {};
+      this->wait_for_keys(item);
+      if constexpr (kHeld > 0) held_values_.load(value_columns<kHeld>(0));
       this->walk(item, [&](const Step& step) {
         differentiate(step);
         accumulate(step);
@@ -44,6 +50,24 @@ class NarrowConsumer : Consumer<Config, kLogits> {
   }
 
  private:
+  template <int kCount>
+  PAGEWARP_DEVICE auto value_columns(int first) const {
+    return transposed(transposed(this->own_rows(shared_.values[0])).template rows<kCount>(first));
+  }
+
+  PAGEWARP_DEVICE auto multiply_values(typename Base::Scores& gradient, const Step& step) const {
+    if constexpr (kHeld == 0) {
+      return Base::multiply_values(gradient, step);
+    } else {
+      constexpr int kRest = kShape.value_dim - kHeld;
+      const auto grad_outs = transposed(shared_.grad_outs[step.stage]);
+      static_cast<void>(
+          mma_async(gradient, held_values_, grad_outs.template rows<kHeld>(0), Accumulate::no));
+      return mma_async(gradient, value_columns<kRest>(kHeld), grad_outs.template rows<kRest>(kHeld),
+                       Accumulate::yes);
+    }
+  }
+
   /// Makes P and dS.
   PAGEWARP_DEVICE void differentiate(const Step& step) {
     const auto& statistics = shared_.statistics[step.stage];
@@ -52,10 +76,10 @@ class NarrowConsumer : Consumer<Config, kLogits> {
     const auto bits = this->make_bits(step);
     ping_pong_.take_turn();
     auto scores_done = this->multiply_keys(weights, step);
-    auto gradient_done = this->multiply_values(gradient, step);
+    auto gradient_done = multiply_values(gradient, step);
     ping_pong_.pass_turn();
 
-    scores_done.wait(ExceptNewest<1>{});
+    scores_done.wait(ExceptNewest<(kHeld > 0 ? 2 : 1)>{});
     this->finish_scores(weights, step, bits);
     if (weighs_under_product()) exponentiate(weights, params_.logits, statistics.lse_log2);
     gradient_done.wait();
@@ -110,6 +134,8 @@ class NarrowConsumer : Consumer<Config, kLogits> {
     this->query_sums_.write(grad_queries, slab, first_query);
   }
 
+  std::conditional_t<kHeld == 0, std::monostate, RegisterTile<typename Base::T, kHeld>>
+      held_values_;
   typename Base::Rounded weights_;
   typename Base::Rounded grad_logits_;
   Accumulator<kShape.head_dim> grad_keys_;

@@ -8,6 +8,7 @@
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/paged_tensor_map.cuh"
 #include "pagewarp/device/tile.cuh"
+#include "runtime/sm90/cta.cuh"
 #include "runtime/sm90/item_queue.cuh"
 
 namespace pagewarp::gpu::bwd {
@@ -24,6 +25,8 @@ struct Config {
   static constexpr int kCtaKeys = kBlockKeys / kClusterSize;
   static constexpr int kCtaSlabs = lesser(kShape.head_dim / kSlab, kConsumers);  ///< Of dQ.
   static constexpr int kQueries = kShape.tile_queries;
+  static constexpr Roles kRoles{.consumers = kConsumers,
+                                .server_registers = kShape.held_columns > 0 ? 24 : 40};
 
   using KeyTile = SharedTile<T, kCtaKeys, kShape.head_dim>;
   using ValueTile = SharedTile<T, kCtaKeys, kShape.value_dim>;

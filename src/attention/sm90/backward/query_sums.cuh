@@ -62,7 +62,7 @@ class Adder {
   PAGEWARP_DEVICE void run() {
     unsigned step = 0;
     shared_.queue.for_each([&](const BackwardItem& item) {
-      for_each_step<Config>(params_, item, [&](const StepPlace& place) {
+      for_each_step<Config, Bounds::read_again>(params_, item, [&](const StepPlace& place) {
         if (step % kAdders == index_ && ptx::elect_one()) add(item, place, step);
         __syncwarp();
         ++step;
@@ -77,35 +77,37 @@ class Adder {
     const int query = place.tile * Config::kQueries;
     const BackwardProblem& problem = params_.problem;
     const Extent& queries = item.sequence.queries;
-    const int64_t row = Scratch::row(
-        problem.q, {item.sequence.q_page(problem), queries.offset + query}, place.head);
-    const uint32_t bytes = lesser(queries.length - query, Config::kQueries) * kSlab * sizeof(float);
+    const auto row = [&] {
+      return Scratch::row(problem.q, {item.sequence.q_page(problem), queries.offset + query},
+                          place.head);
+    };
+    const auto progress = [&] { return Progress(params_.scratch.tile_adds + row()); };
 
-    const Progress progress(params_.scratch.tile_adds + row);
     const bool races = Config::kFlex && problem.custom && !problem.deterministic;
     bool stores;
     if (races) {
-      const bool may_be_first = place.visit.happens() && !progress.is_published(cluster_rank());
+      const bool may_be_first = place.visit.happens() && !progress().is_published(cluster_rank());
       shared_.sum_pipeline.full[index_].wait(step / kAdders % 2);
-      stores = may_be_first && progress.claim(cluster_rank());
+      stores = may_be_first && progress().claim(cluster_rank());
       if (!stores) fence_proxy_async(space_global);
     } else {
       const int rank = Config::kFlex && problem.custom ? place.visit.rank()
                                                        : item.rank_at(problem, kBlockKeys, query);
       if (rank > 0) {
-        progress.wait_for((problem.deterministic ? rank : 1) * Config::kClusterSize);
+        progress().wait_for((problem.deterministic ? rank : 1) * Config::kClusterSize);
         fence_proxy_async(space_global);
       }
       shared_.sum_pipeline.full[index_].wait(step / kAdders % 2);
       stores = rank == 0;
     }
 
+    const uint32_t bytes = lesser(queries.length - query, Config::kQueries) * kSlab * sizeof(float);
     PAGEWARP_UNROLL
     for (int own = 0; own < Config::kCtaSlabs; ++own) {
       const int slab =
           first_column<Config>(params_) / kSlab + cluster_rank() * Config::kCtaSlabs + own;
       if (slab * kSlab >= problem.q.width || !place.visit.happens()) break;
-      float* sums = params_.scratch.slab_sums(problem, slab, row);
+      float* sums = params_.scratch.slab_sums(problem, slab, row());
       const float* part = shared_.query_sums[step % kShape.sum_stages][own][0];
       if (stores) {
         cp_async_bulk(space_global, space_shared, sums, part, bytes);
@@ -120,7 +122,7 @@ class Adder {
     if (place.visit.happens() && (stores || problem.deterministic)) {
       cp_async_bulk_wait_group(n32_t<0>{});
       fence_proxy_async(space_global);
-      races ? progress.publish(cluster_rank()) : progress.advance();
+      races ? progress().publish(cluster_rank()) : progress().advance();
     }
   }
 

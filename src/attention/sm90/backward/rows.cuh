@@ -49,15 +49,6 @@ class RowGrid {
   Divisor page_size_;
 };
 
-/// The sequence that `slot` of the queries or keys lies in, or the nearest before it.
-PAGEWARP_DEVICE Sequence sequence_at(const Problem& problem, const SequenceExtents& extents,
-                                     Slot slot) {
-  if (problem.batch == 0) return {};
-  const bool packed = extents.packing == Packing::packed;
-  const int entry = packed ? extents.entry_at(slot.token, problem.batch) : slot.page;
-  return entry < problem.batch ? read_sequence(problem, entry) : Sequence{};
-}
-
 /// What a query row is to its sequence.
 struct QueryStatus {
   int query;

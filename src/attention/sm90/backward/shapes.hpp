@@ -30,6 +30,9 @@ struct Shape {
   int query_stages;
   int logit_stages;
   int sum_stages;  ///< 1 or 2.
+  /// Of V, which a consumer keeps in registers. With 64 queries a product reads shared memory as
+  /// fast as that can go, and these spare it a part of the left operand.
+  int held_columns;
   Serves calls = Serves::ordinary;
 
   bool serves(const Problem& problem) const {
@@ -50,16 +53,16 @@ struct Shape {
 
 // clang-format off
 inline constexpr std::array kShapes{
-    //    head value queries stages
-    Shape{  64,   64,  128,  3, 1, 1},
-    Shape{ 128,  128,   64,  2, 2, 2},
-    Shape{ 192,  128,   64,  2, 2, 1},
-    Shape{ 192,  192,   64,  2, 2, 1},
-    Shape{ 256,  256,   48,  2, 2, 1},
-    Shape{  64,   64,  128,  3, 1, 1, Serves::flex},
-    Shape{ 128,  128,   64,  2, 2, 2, Serves::flex},
-    Shape{ 256,  256,   48,  2, 2, 1, Serves::flex},
-    Shape{ 512,  512,   16,  2, 2, 1, Serves::flex},
+    //    head value queries stages held
+    Shape{  64,   64,  128,  3, 1, 1,   0},
+    Shape{ 128,  128,   64,  2, 2, 2,  64},
+    Shape{ 192,  128,   64,  2, 2, 1,   0},
+    Shape{ 192,  192,   64,  2, 2, 1,   0},
+    Shape{ 256,  256,   48,  2, 2, 1,   0},
+    Shape{  64,   64,  128,  3, 1, 1,   0,  Serves::flex},
+    Shape{ 128,  128,   64,  2, 2, 2,   0,  Serves::flex},
+    Shape{ 256,  256,   48,  2, 2, 1,   0,  Serves::flex},
+    Shape{ 512,  512,   16,  2, 2, 1,   0,  Serves::flex},
 };
 // clang-format on
 

@@ -21,10 +21,20 @@ PAGEWARP_DEVICE Visit visit_in_range(Range unmasked_tiles, int tile) {
   return {0, unmasked_tiles.contains(tile)};
 }
 
-template <class Step>
+/// Whether a warp keeps an item's bounds in registers, or has none to spare and reads them again.
+enum class Bounds { kept, read_again };
+
+template <Bounds kBounds, class Step>
 PAGEWARP_DEVICE void walk_range(const BackwardItem& item, Step step) {
-  const Range heads{uniform(item.heads.begin), uniform(item.heads.end)};
-  const Range tiles{uniform(item.tiles.begin), uniform(item.tiles.end)};
+  const auto bounds_of = [](const Range& range) -> decltype(auto) {
+    if constexpr (kBounds == Bounds::kept) {
+      return Range{uniform(range.begin), uniform(range.end)};
+    } else {
+      return range;
+    }
+  };
+  const Range& heads = bounds_of(item.heads);
+  const Range& tiles = bounds_of(item.tiles);
   const Range unmasked{uniform(item.unmasked_tiles.begin), uniform(item.unmasked_tiles.end)};
   int tile = uniform(item.first_tile);
   int head = heads.begin;
@@ -73,12 +83,12 @@ PAGEWARP_DEVICE void walk_visits(const Call& call, const BackwardItem& item, Ste
 }
 
 /// Calls `step(place)` for each step of an item. A whole warp makes the call.
-template <class Config, class Step>
+template <class Config, Bounds kBounds = Bounds::kept, class Step>
 PAGEWARP_DEVICE void for_each_step(const Call& call, const BackwardItem& item, Step step) {
   if constexpr (Config::kFlex) {
     walk_visits(call, item, step);
   } else {
-    walk_range(item, step);
+    walk_range<kBounds>(item, step);
   }
 }
 

@@ -40,6 +40,7 @@ class WideConsumer : Consumer<Config> {
     ping_pong_.open();
     shared_.queue.for_each([&](const BackwardItem& item) {
       gradient_ = {};
+      this->wait_for_keys(item);
       this->walk(item, [&](const Step& step) {
         differentiate(step);
         logits_.advance();

@@ -5,7 +5,7 @@
 
 namespace pagewarp::gpu::fwd {
 
-enum class Kernel { general, decode, single };
+enum class Kernel { general, decode, single, short_seq };
 
 enum class LoadPath { tma, gather, cluster_gather };
 

@@ -41,10 +41,11 @@ struct Params {
 template <class Tile>
 PagedTensorMap cache_map(const PagedTensor& tensor, const Choice& choice) {
   if (choice.path != LoadPath::tma) return {};
-  const size_t run_bytes =
-      choice.schedule.tiling.head_group * tensor.width * sizeof(typename Tile::View::Element);
+  // A wider fetch of anything but the CTA's own row would come at the wrong time for its reader.
+  const int64_t row_bytes = int64_t{tensor.width} * sizeof(typename Tile::View::Element);
+  const bool is_own = (row_bytes | tensor.token_stride | tensor.head_stride) % 256 == 0;
   return encode_paged_tensor_map<typename Tile::View>(
-      tensor, choice.box_rows, run_bytes % 256 == 0 ? L2Fetch::bytes_256 : L2Fetch::bytes_128);
+      tensor, choice.box_rows, is_own ? L2Fetch::bytes_256 : L2Fetch::bytes_128);
 }
 
 /// With the rows going by gather.

@@ -24,4 +24,17 @@ PAGEWARP_DEVICE uint4 rounded_run(const Accumulator<kWidth>& sums, int r, int fi
   return {words[0], words[1], words[2], words[3]};
 }
 
+/// Stores this thread's row `r` in the first `width` columns from `row` on. The quad makes the
+/// call.
+template <class T, int kWidth>
+PAGEWARP_DEVICE void store_runs(char* row, int width, const Accumulator<kWidth>& sums, int r,
+                                float factor) {
+  const int own = fresh_lane_index() % kQuadThreads;
+  PAGEWARP_UNROLL
+  for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
+    ptx::store_if(run * kRunWidth < width - own * kRunWidth,
+                  reinterpret_cast<uint4*>(row) + own + run, rounded_run<T>(sums, r, run, factor));
+  }
+}
+
 }  // namespace pagewarp::gpu

@@ -25,12 +25,13 @@ PAGEWARP_DEVICE int own_columns_before(int column) {
   return (from_first >> 3) * 2 + lesser(from_first & 7, 2);
 }
 
-/// Sets this thread's row `r` to -inf outside `visible`, which counts from the block's first key.
+/// Sets this thread's row `r` to `fill` outside `visible`, which counts from the block's first key.
 ///
 /// The visible columns of a thread are a run of bits. Testing those, which ptxas moves into
 /// predicates seven at a time, costs about one instruction a score; two comparisons cost three.
 template <int kKeys>
-PAGEWARP_DEVICE void mask_row(Accumulator<kKeys>& scores, int r, Range visible) {
+PAGEWARP_DEVICE void mask_row(Accumulator<kKeys>& scores, int r, Range visible,
+                              float fill = -INFINITY) {
   constexpr int kColumns = Accumulator<kKeys>::kColumnsPerThread;
   const int begin = own_columns_before(visible.begin);
   const int end = own_columns_before(visible.end);
@@ -41,7 +42,7 @@ PAGEWARP_DEVICE void mask_row(Accumulator<kKeys>& scores, int r, Range visible) 
     const uint32_t seen = bits_below(end - first) & ~bits_below(begin - first);
     PAGEWARP_UNROLL
     for (int c = first; c < lesser(first + 32, kColumns); ++c) {
-      if ((seen & 1U << (c - first)) == 0) scores(r, c) = -INFINITY;
+      if ((seen & 1U << (c - first)) == 0) scores(r, c) = fill;
     }
   }
 }

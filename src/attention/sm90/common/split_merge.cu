@@ -44,39 +44,68 @@ PAGEWARP_DEVICE unsigned open_merges(const Merge* merges) {
   return own;
 }
 
-/// A few long sequences leave a few merges of many splits, which at MLA's width are megabytes each.
-/// So all CTAs share the merges that are open, at the cost of one more trip to memory.
-template <class T>
-__global__ void __launch_bounds__(kMaxWarps* kWarpThreads, 1)
-    shared_merge_kernel(const __grid_constant__ MergeParams params) {
-  ptx::allow_next_grid();
-  ptx::wait_for_earlier_grids();
+/// A CTA's merge, and its place among the CTAs that have the same.
+struct Share {
+  Merge merge;
+  int rank;
+  int ctas;
+};
 
-  const auto& [problem, merges, states] = params;
+/// One warp makes the call.
+PAGEWARP_DEVICE void find_share(const Merge* merges, Share& share) {
   const unsigned open = open_merges(merges);
   const auto [before, count] = warp_sums(__popc(open));
+  share.ctas = 0;
   if (count == 0) return;
   const int nth = blockIdx.x % count;
   const bool has_nth = Range{before, before + __popc(open)}.contains(nth);
-  const Merge merge = merges[__reduce_max_sync(
-      kWholeWarp, has_nth ? lane_index() * kWarpThreads + __fns(open, 0, nth - before + 1) : 0)];
+  const int own = has_nth ? lane_index() * kWarpThreads + __fns(open, 0, nth - before + 1) : 0;
+  copy_as_warp(share.merge, merges[__reduce_max_sync(kWholeWarp, own)]);
+  share.rank = blockIdx.x / count;
+  share.ctas = ceil_div(gridDim.x - nth, count);
+}
 
-  const int ctas = ceil_div(gridDim.x - nth, count);
-  const int row_parts = ceil_div(states.width, kMergeColumns);
+/// The CTA's part of its merge. A warp has a large batch of loads in flight, of `kChunks` chunks.
+template <class T, int kChunks>
+PAGEWARP_DEVICE void merge_share(const MergeParams& params, const Share& share) {
+  constexpr int kColumns = kChunks * kMergeColumns;
+  const Range rows = share.merge.rows;
+  const int row_parts = kColumns >= kMaxHeadDim ? 1 : ceil_div(params.states.width, kColumns);
 #pragma unroll 1
-  for (int part = warp_index() * ctas + blockIdx.x / count; part < merge.rows.size() * row_parts;
-       part += ctas * (blockDim.x / kWarpThreads)) {
-    merge_columns<T, kLargeMergeBatch>(problem, states, merge, merge.rows.begin + part / row_parts,
-                                       part % row_parts * kMergeColumns);
+  for (int part = warp_index() * share.ctas + share.rank; part < rows.size() * row_parts;
+       part += share.ctas * (blockDim.x / kWarpThreads)) {
+    merge_columns<T, kLargeMergeBatch / kChunks, kChunks>(
+        params.problem, params.states, share.merge, rows.begin + part / row_parts,
+        part % row_parts * kColumns);
+  }
+}
+
+/// At MLA's width a merge is hundreds of kilobytes, or megabytes. So all CTAs share those that are
+/// open, at the cost of one more trip to memory.
+template <class T>
+__global__ void __launch_bounds__(kMaxWarps* kWarpThreads, 1)
+    shared_merge_kernel(const __grid_constant__ MergeParams params) {
+  constexpr int kRowChunks = kMaxHeadDim / kMergeColumns;
+  __shared__ Share share;
+  ptx::allow_next_grid();
+  ptx::wait_for_earlier_grids();
+
+  if (warp_index() == 0) find_share(params.merges, share);
+  __syncthreads();
+  if (share.ctas == 0) return;
+  if (share.merge.splits <= kSmallMergeBatch) {
+    merge_share<T, kRowChunks>(params, share);
+  } else {
+    merge_share<T, 1>(params, share);
   }
 }
 
 /// The small kernel takes half as many SMs from the launch that follows, while it waits under PDL.
 template <class T>
 auto kernel_for(const Problem& problem, const Schedule& schedule) {
-  if (expects_few_splits(problem, schedule)) return merge_kernel<T, kSmallMergeBatch>;
-  return problem.v.width > 2 * kMergeColumns ? shared_merge_kernel<T>
-                                             : merge_kernel<T, kLargeMergeBatch>;
+  if (problem.v.width > 2 * kMergeColumns) return shared_merge_kernel<T>;
+  return expects_few_splits(problem, schedule) ? merge_kernel<T, kSmallMergeBatch>
+                                               : merge_kernel<T, kLargeMergeBatch>;
 }
 
 }  // namespace

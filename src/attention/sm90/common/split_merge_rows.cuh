@@ -9,6 +9,10 @@
 
 namespace pagewarp::gpu {
 
+inline constexpr int kMergeLaneColumns = 4;
+/// What a warp loads at a time: a *chunk* of a row.
+inline constexpr int kMergeColumns = kWarpThreads * kMergeLaneColumns;
+
 namespace detail {
 
 /// A lane's part of one state.
@@ -21,41 +25,51 @@ struct Part {
 /// i works out the weights of split i, which depend only on the greatest reference before it, and
 /// the loads of `kBatch` splits wait for memory together. Minus zero changes no sum, not even its
 /// sign.
-template <int kBatch>
-PAGEWARP_DEVICE Part fold_splits(const States& states, int state, int stride, int splits,
-                                 int column) {
+template <int kBatch, int kChunks>
+PAGEWARP_DEVICE RowTotal fold_splits(const States& states, int state, int stride, int splits,
+                                     int column, float4 (&results)[kChunks]) {
   constexpr float4 kNothing{-0.F, -0.F, -0.F, -0.F};
   const int64_t step = int64_t{stride} * states.stride;
   const float* sums = states.sums(state) + (column < states.width ? column : 0);
-  Part result{kNothing, RowTotal::of_no_keys()};
+  RowTotal total = RowTotal::of_no_keys();
+  PAGEWARP_UNROLL
+  for (float4& result : results) result = kNothing;
 #pragma unroll 1
   for (int first = 0; first < splits; first += kBatch) {
     const int count = lesser(splits - first, kBatch);
     float2 own{-INFINITY, 0};
     if (lane_index() < count) own = *states.total(state + (first + lane_index()) * stride);
-    float4 loaded[kBatch];
+    float4 loaded[kBatch][kChunks];
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i, sums += step) {
-      loaded[i] = ptx::load_generic_if(i < count, reinterpret_cast<const float4*>(sums), kNothing);
+      PAGEWARP_UNROLL
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const bool exists =
+            i < count && (chunk == 0 || column + chunk * kMergeColumns < states.width);
+        loaded[i][chunk] = ptx::load_generic_if(
+            exists, reinterpret_cast<const float4*>(sums + chunk * kMergeColumns), kNothing);
+      }
     }
 
-    float greatest = fmaxf(result.total.reference, own.x);
+    float greatest = fmaxf(total.reference, own.x);
     PAGEWARP_UNROLL
     for (int distance = 1; distance < kBatch; distance *= 2) {
       greatest = fmaxf(greatest, __shfl_up_sync(kWholeWarp, greatest, distance));
     }
     const float before = __shfl_up_sync(kWholeWarp, greatest, 1);
-    const Fold own_fold(lane_index() == 0 ? result.total.reference : before, own.x);
-    result.total.reference = from_lane(greatest, kBatch - 1);
+    const Fold own_fold(lane_index() == 0 ? total.reference : before, own.x);
+    total.reference = from_lane(greatest, kBatch - 1);
 
     PAGEWARP_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const Fold fold = from_lane(own_fold, i);
-      result.sums = fold(result.sums, loaded[i]);
-      result.total.sum = fold(result.total.sum, from_lane(own.y, i));
+      PAGEWARP_UNROLL
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        results[chunk] = fold(results[chunk], loaded[i][chunk]);
+      total.sum = fold(total.sum, from_lane(own.y, i));
     }
   }
-  return result;
+  return total;
 }
 
 }  // namespace detail
@@ -81,23 +95,25 @@ PAGEWARP_DEVICE void store_columns(const States& states, int state, int column,
   if (column == 0) *states.total(state) = {part.total.reference, part.total.sum};
 }
 
-inline constexpr int kMergeLaneColumns = 4;
-inline constexpr int kMergeColumns = kWarpThreads * kMergeLaneColumns;
-
-/// A warp merges `kMergeColumns` columns of one row, from `first` on.
-template <class T, int kBatch>
+/// A warp merges `kChunks` chunks of one row, from column `first` on.
+template <class T, int kBatch, int kChunks = 1>
 PAGEWARP_DEVICE void merge_columns(const Problem& problem, const States& states, const Merge& merge,
                                    int row, int first) {
   const WorkItem& item = merge.item;
-  const int column = first + lane_index() * kMergeLaneColumns;
+  const int own = first + lane_index() * kMergeLaneColumns;
   const int splits = row < item.used_rows(problem) ? merge.splits : 0;
-  const detail::Part part =
-      detail::fold_splits<kBatch>(states, merge.first_state + row, merge.stride, splits, column);
-  if (column >= states.width) return;
-  if (item.result_state == kNoState) {
-    finish_columns<T>(problem, item.locate(problem, row), column, part);
-  } else {
-    store_columns(states, item.result_state + row, column, part);
+  float4 sums[kChunks];
+  const RowTotal total =
+      detail::fold_splits<kBatch>(states, merge.first_state + row, merge.stride, splits, own, sums);
+  PAGEWARP_UNROLL
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int column = own + chunk * kMergeColumns;
+    if (column >= states.width) return;
+    if (item.result_state == kNoState) {
+      finish_columns<T>(problem, item.locate(problem, row), column, {sums[chunk], total});
+    } else {
+      store_columns(states, item.result_state + row, column, {sums[chunk], total});
+    }
   }
 }
 

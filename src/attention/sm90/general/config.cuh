@@ -54,8 +54,10 @@ struct Config {
   static constexpr int kValueParts = kSplitsColumns ? kShape.consumers : 1;
   static constexpr int kValueColumns = kShape.value_dim / kValueParts;
   /// Of one wgmma with the values. ptxas fits each instruction into the registers that a thread
-  /// starts with: 128 beside a widener.
-  static constexpr int kProductColumns = kFp8Cache ? lesser(kValueColumns, 128) : kValueColumns;
+  /// starts with: 128 beside a widener. No instruction is wider than 256.
+  static constexpr int kProductColumns = kValueColumns > 256
+                                             ? 64
+                                             : lesser(kValueColumns, kFp8Cache ? 128 : 256);
 
   /// A stage for each 64 rows.
   using QueryTile =

@@ -15,11 +15,11 @@
 
 #include <type_traits>
 
+#include "attention/sm90/common/earlier_segments.cuh"
 #include "attention/sm90/common/output.cuh"
 #include "attention/sm90/common/scores.cuh"
 #include "attention/sm90/common/softmax.cuh"
 #include "attention/sm90/general/config.cuh"
-#include "attention/sm90/general/earlier_segments.cuh"
 #include "attention/sm90/general/flex_block.cuh"
 #include "attention/sm90/general/loop_edits.cuh"
 #include "attention/sm90/general/scales.cuh"
@@ -330,7 +330,7 @@ class Consumer {
   PAGEWARP_DEVICE void begin(const QueuedItem& item) {
     block_ = item.blocks.begin;
     last_block_ = item.blocks.end - 1;
-    unmasked_blocks_ = item.unmasked_blocks;
+    if constexpr (!Config::kFlex) unmasked_blocks_ = item.unmasked_blocks;
     queries_.wait();
     scales_.begin(shared_, index_);
     begin_segment(item, kFolds ? segment_from_here() : item.blocks);

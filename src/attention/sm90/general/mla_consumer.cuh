@@ -12,11 +12,11 @@
 
 #include <cstring>
 
+#include "attention/sm90/common/earlier_segments.cuh"
 #include "attention/sm90/common/output.cuh"
 #include "attention/sm90/common/scores.cuh"
 #include "attention/sm90/common/softmax.cuh"
 #include "attention/sm90/general/config.cuh"
-#include "attention/sm90/general/earlier_segments.cuh"
 #include "attention/sm90/general/flex_block.cuh"
 #include "attention/sm90/general/tile_source.cuh"
 #include "pagewarp/device/mma.cuh"

@@ -15,7 +15,7 @@ namespace pagewarp::gpu::fwd::general {
 /// the buffer for the next tile's queries at once, but wide heads leave no room for them.
 enum class QueryHome { registers, shared };
 
-/// Keys are late if they come from HBM, under stream-K, or through a cluster's gather. A row for
+/// Keys are late if they come from HBM, as under stream-K, or through a cluster's gather. A row for
 /// those spends on a stage of keys what the next spends on staging its output.
 ///
 /// A call with a custom mask, ALiBi or dropout runs only a row for `flex`, and no other call does.
@@ -69,6 +69,7 @@ inline constexpr std::array kShapes{
     Shape{Form::plain,       64,  256,    2,     80,  3, 3,  QueryHome::shared},
     Shape{Form::plain,      256,  256,    2,     80,  2, 2,  QueryHome::shared},
     Shape{Form::wide,        64,  512,    2,     64,  2, 2,  QueryHome::shared},
+    Shape{Form::plain,      320,  320,    2,     48,  2, 2,  QueryHome::shared},
     Shape{Form::wide,       512,  512,    2,     64,  1, 1,  QueryHome::shared},
     Shape{Form::latent,      64,  512,    2,     64,  2, 2,  QueryHome::shared},
     Shape{Form::fp8,         64,   64,    2,    128,  4, 4,  QueryHome::registers},

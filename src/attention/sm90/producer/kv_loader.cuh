@@ -63,10 +63,10 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
         lookup.origin.column = part * Tile::View::kColumns;
         if (streamed) writer.wait_for_all_but(kStreamedTiles - 1);
         const auto [stage, full] = writer.acquire();
-        if constexpr (kIsTma) {
-          loader.load(tile[stage], lookup, full, policy);
-        } else {
+        if constexpr (kPassesOn) {
           loader.load(tile[stage], lookup, full);
+        } else {
+          loader.load(tile[stage], lookup, full, policy);
         }
       }
     }

@@ -63,8 +63,10 @@ PAGEWARP_DEVICE void merge(const Params& params, States from, int kv_head, int s
   for (int first = 0, parts = kCtaWarps, is_last = splits == 1;;) {
 #pragma unroll 1
     for (int row = warp_index(); row < params.rows; row += kCtaWarps) {
-      const auto part =
-          gpu::detail::fold_splits<kLargeMergeBatch>(from, first + row, params.rows, parts, column);
+      float4 sums[1];
+      const RowTotal total = gpu::detail::fold_splits<kLargeMergeBatch>(
+          from, first + row, params.rows, parts, column, sums);
+      const gpu::detail::Part part{sums[0], total};
       if (column >= from.width) continue;
       if (is_last) {
         finish_columns<T>(params.problem, locate(params.problem, kv_head, row), column, part);

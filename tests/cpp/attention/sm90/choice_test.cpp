@@ -13,6 +13,7 @@
 #include "attention/schedule/tile_queue.hpp"
 #include "attention/sm90/decode/shapes.hpp"
 #include "attention/sm90/general/shapes.hpp"
+#include "attention/sm90/short/head_parts.hpp"
 #include "attention/sm90/single/shape.hpp"
 #include "support/random.hpp"
 
@@ -36,6 +37,7 @@ struct Step {
   int dim = 128;
   int value_dim = dim;  ///< Unused with `kMlaDim`, whose values are the first columns of its keys.
   int page_size = 16;
+  bool packed_keys = false;  ///< With `kDense`.
   bool heads_first = false;  ///< Within a page.
   bool left_pad = false;
   bool causal = true;
@@ -80,6 +82,11 @@ Problem problem_of(const Step& step) {
   } else {
     args.v.data = static_cast<char*>(args.v.data) + kVectorBytes;  // Not a view of `k`.
   }
+  if (step.packed_keys) {
+    args.k = tensor(DType::bfloat16, {int64_t{batch} * step.max_keys, step.kv_heads, step.dim});
+    args.v = args.k;
+    args.cu_seqlens_k = tensor(DType::int32, {batch + 1});
+  }
   if (step.left_pad) args.cache_leftpad = tensor(DType::int32, {batch});
   if (paged) {
     args.page_table = tensor(DType::int32, {batch, pages});
@@ -117,8 +124,8 @@ std::string summary(const Step& step) {
   constexpr std::array kRoutes{"stream_k", "tile_queue", "both"};
   std::ostringstream text;
   for_each_choice(step, [&](const Problem& pass, const Choice& choice) {
-    if (choice.kernel == Kernel::single) {
-      text << "single";
+    if (choice.kernel == Kernel::single || choice.kernel == Kernel::short_seq) {
+      text << (choice.kernel == Kernel::single ? "single" : "short");
       return;
     }
     const Schedule& schedule = choice.schedule;
@@ -152,6 +159,7 @@ TEST(AttentionChoice, DecodeTakesTheNarrowestKernelThatFits) {
       {{.dim = 72}, "decode 128 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
       {{.dim = 192, .value_dim = 128},
        "decode 256 16x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
+      {{.dim = 264}, "plain 320/320 128x48 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
       {{.dim = 512}, "wide 512/512 64x64 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
       {{.fp8 = true}, "decode fp8 128 16x128 | tma 16 | 128x1 | 8 | stream_k | last_cta"},
   });
@@ -167,6 +175,45 @@ TEST(AttentionChoice, TheDecodeKernelHoldsSixteenRowsOfAnyGqaGroup) {
       {{.heads = 17, .kv_heads = 1},
        "plain 128/128 late 128x128 | tma 16 | 128x1 | 1 | stream_k | kernel"},
   });
+}
+
+TEST(AttentionChoice, ManyShortSequencesArePacked) {
+  const auto is_packed = [](int batch, int queries, int keys, int dim, int margin = 0) {
+    return summary({.batch = batch,
+                    .queries = queries,
+                    .max_keys = keys,
+                    .heads = 12,
+                    .kv_heads = 12,
+                    .dim = dim,
+                    .page_size = kDense,
+                    .packed_keys = true,
+                    .sm_margin = margin}) == "short";
+  };
+  EXPECT_TRUE(is_packed(4096, 16, 16, 64));
+  EXPECT_TRUE(is_packed(256, 197, 197, 64));
+  EXPECT_TRUE(is_packed(2, 4096, 77, 128)) << "cross-attention";
+  EXPECT_FALSE(is_packed(256, 512, 512, 64));
+  EXPECT_FALSE(is_packed(256, 197, 197, 128));
+  EXPECT_FALSE(is_packed(4096, 16, 16, 192));
+  EXPECT_FALSE(is_packed(4096, 1, 100, 64)) << "decoding";
+  EXPECT_FALSE(is_packed(4, 16, 16, 64));
+  EXPECT_FALSE(is_packed(4096, 16, 16, 64, /*margin=*/1));
+}
+
+TEST(AttentionChoice, PackedTilesGoThroughEachHeadOnce) {
+  for (int n = 0; n < 2000; ++n) {
+    const int tiles = 1 + n % 97;
+    const int heads = 1 + n % 23;
+    const short_seq::HeadParts grid(tiles, heads, /*resident_ctas=*/1 + n % 31);
+    int next = 0;
+    for (int cta = 0; cta < grid.ctas(); ++cta) {
+      const Range own = grid.heads_of(cta);
+      ASSERT_FALSE(own.empty()) << n;
+      ASSERT_EQ(grid.tile_of(cta) * heads + own.begin, next) << n;
+      next += own.size();
+    }
+    ASSERT_EQ(next, tiles * heads) << n;
+  }
 }
 
 TEST(AttentionChoice, OneDecodingSequenceNeedsNoPlan) {
@@ -229,11 +276,12 @@ TEST(AttentionChoice, LongPromptsRunInClustersThatShareTheirLoads) {
 
 TEST(AttentionChoice, ShortPromptsFormClustersOnlyIfTheirTilesPairUp) {
   expect_choices({
-      {{.queries = 96}, "plain 128/128 128x128 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
+      {{.queries = 96},
+       "plain 128/128 late 128x128 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
       {{.queries = 128}, "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
       // Without GQA, a causal mask moves by two blocks over a pair of tiles.
       {{.queries = 256, .kv_heads = 32},
-       "plain 128/128 128x128 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
+       "plain 128/128 late 128x128 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
       {{.queries = 256, .kv_heads = 32, .causal = false},
        "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
   });

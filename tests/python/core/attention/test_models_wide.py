@@ -6,7 +6,7 @@ import torch
 from support.cases import Case, check
 from support.model_cases import MIXED, STEPS
 
-WIDTHS = [(512, 512), (320, 264), (64, 256), (64, 512), (512, 64)]
+WIDTHS = [(512, 512), (320, 264), (328, 264), (64, 256), (64, 512), (512, 64)]
 each_width = pytest.mark.parametrize("widths", WIDTHS, ids=str)
 
 

@@ -5,7 +5,7 @@
 #include "attention/sm90/common/output.cuh"
 #include "pagewarp/device/fragment.cuh"
 
-namespace pagewarp::gpu::fwd::general {
+namespace pagewarp::gpu {
 
 /// Make it a variable of its own. As a member it would take its whole object out of the registers.
 template <int kWidth>
@@ -48,4 +48,4 @@ class EarlierSegments {
   float4 quads_[kQuads + 1];
 };
 
-}  // namespace pagewarp::gpu::fwd::general
+}  // namespace pagewarp::gpu
