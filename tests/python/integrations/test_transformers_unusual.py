@@ -44,10 +44,11 @@ def test_a_layer_that_is_no_decoder_and_gets_no_mask_is_not_causal(device):
 
 @pytest.mark.parametrize("key_heads", [1, 2])
 @pytest.mark.parametrize("width", [512, 513, 1024])
-def test_only_heads_wider_than_the_kernels_are_left_to_pytorch(device, width, key_heads):
+def test_only_heads_wider_than_the_kernels_are_left_to_pytorch(device, width, key_heads, recwarn):
     with patch.object(pagewarp, "attention", wraps=pagewarp.attention) as attention:
         assert_attends_as_eager(device, (2, 2, 5, width), (2, key_heads, 7, width))
     assert attention.called == (width <= 512)
+    assert any("does not run" in str(warning.message) for warning in recwarn) == (width > 512)
 
 
 @torch.no_grad()

@@ -76,7 +76,8 @@ def attention(
         "dropout": dropout,
     }
     if _wide_heads.takes(k, v, arguments):
-        return _wide_heads.attention(q, k, v, scaling, dropout), None
+        layer = type(module).__name__
+        return _wide_heads.attention(layer, q, k, v, scaling, dropout), None
     if "cu_seqlens_q" not in arguments:
         return _attend(q, k, v, scaling, **arguments), None
     q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))

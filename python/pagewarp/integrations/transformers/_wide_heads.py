@@ -4,8 +4,10 @@ Florence-2 attends across channels, so a head has a column for each patch. Emu3'
 has one head of 1024 columns. Neither has a mask.
 """
 
+import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -24,8 +26,20 @@ def takes(k: Tensor, v: Tensor, arguments: dict[str, Any]) -> bool:
     )
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float) -> Tensor:
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn(layer: str) -> None:
+    warnings.warn(
+        f"pagewarp does not run {layer}, whose heads are wider than {_WIDEST}; PyTorch's "
+        "scaled_dot_product_attention does",
+        stacklevel=1,
+    )
+
+
+def attention(
+    layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float
+) -> Tensor:
     """Takes and returns [batch, tokens, heads, dim]."""
+    _warn(layer)
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     out = scaled_dot_product_attention(
         q, k, v, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
