@@ -155,6 +155,9 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "perception_lm": {"vision_config": RESNET | {"model_args": {"embed_dim": 32}}},
     "phi4_multimodal_audio": {"num_blocks": 2, "nemo_conv_channels": 16}
     | {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64},
+    "phimoe": {
+        "router_jitter_noise": 1e3
+    },  # Its router then has no threshold for a logit to cross.
     "pi0": {"chunk_size": 4},
     "pi05": {"chunk_size": 4},
     "pp_ocrv5_mobile_rec": LARGE_WEIGHTS,

@@ -40,9 +40,9 @@ BIAS = re.compile("^pagewarp does not support (position_bias|an additive bias th
 TOWERS = {"get_image_features": "pixel_", "get_audio_features": ("input_features", "input_values")}
 # Eager attention's own gradients in float32 are further than 0.001 from those in float64.
 ILL_CONDITIONED = ("pp_doclayout_v4",)
-# In bfloat16 these are chaotic: a router's choice flips, or rounding the weights alone moves the
-# gradients by tenths.
-NEED_FLOAT16 = "gemma4_unified", "gemma4_unified_text", "phimoe", "xclip"
+# In bfloat16 these are chaotic: rounding the weights alone moves the gradients by tenths.
+NEED_FLOAT16 = "gemma4_unified", "gemma4_unified_text", "xclip"
+CHOOSERS = {"phimoe": [Tensor.max]}  # What a router has in place of `topk`.
 # Without an `attention_mask` its eager attention is not causal, unlike its other back ends.
 NEEDS_A_MASK = ("moshi",) if Version(transformers.__version__) < Version("5.27") else ()
 
@@ -199,7 +199,7 @@ def test_an_architecture(device: str, model_type: str) -> None:
 
     compared, refusals = False, []
     for name, run in runs.items():
-        choices = SameChoices() if plain else nullcontext()
+        choices = SameChoices(*CHOOSERS.get(model_type, ())) if plain else nullcontext()
         with choices, blind_rows:
             expected = if_it_runs(partial(run, exact), [])
         with choices, blind_rows:

@@ -8,10 +8,14 @@ from torch.overrides import TorchFunctionMode
 
 
 class SameChoices(TorchFunctionMode):
-    """In each `with` block, `topk` picks what it did in the first, whatever 16 bits do to a tie."""
+    """In each `with` block, `topk` picks what it did in the first, whatever 16 bits do to a tie.
 
-    def __init__(self) -> None:
+    So do the `others`, which return values and indices as it does.
+    """
+
+    def __init__(self, *others: Any) -> None:
         super().__init__()
+        self.choosers = torch.topk, Tensor.topk, *others
         self.choices: list[Tensor] = []
         self.calls = 0
 
@@ -21,7 +25,7 @@ class SameChoices(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs := kwargs or {}))
-        if function not in (torch.topk, Tensor.topk):
+        if function not in self.choosers or not isinstance(result, tuple):
             return result
         self.calls += 1
         if self.calls > len(self.choices):
