@@ -1,5 +1,6 @@
 """The layer's gradients with bad ids and NaN where nothing may be read, and their bits."""
 
+import gc
 import math
 from dataclasses import replace
 
@@ -199,6 +200,7 @@ def test_takes_less_memory_than_pytorchs_composition(tokens, hidden, inner, k):
     leaves, grad = leaves_of(layer), incoming(layer)
 
     def saved_and_peak(function):
+        gc.collect()  # Or an earlier test's tensors could be freed during the call.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         out = function(**layer.arguments() | leaves)
