@@ -2,7 +2,7 @@
 
 A sweep is a few points, each of which has at least the work of those before it. To add one, write a
 function that returns its trials, and name it in `SWEEPS`. The timing is that of `pagewarp bench`,
-in CUDA graphs. The exit status is 1 if there is a cliff or a wrong result.
+in CUDA graphs except for gradients. The exit status is 1 if there is a cliff or a wrong result.
 """
 
 import itertools
@@ -60,16 +60,46 @@ def padded(run: Sequences, empty: int, spare_rows: int, device: str) -> Points:
     }
 
 
+def attentions(loads: dict[str, Attention], device: str) -> Points:
+    batches = {name: Batch(load, device) for name, load in loads.items()}
+    return {name: Examiner(x).trial(pagewarp_variants(x)["ours"]) for name, x in batches.items()}
+
+
 def latent_batches(heads: int, sizes: Sequence[int], device: str, keys: int = 4096) -> Points:
     """Decoding, where one sequence takes all the SMs, or a few are left after a round of them."""
+    dim, value_dim = LATENT_WIDTHS
+    load = partial(Attention, heads=heads, kv_heads=1, dim=dim, value_dim=value_dim, page=64)
+    return attentions({f"batch {n}": load((Sequences(n, 1, keys),)) for n in sizes}, device)
 
-    def trial(count: int) -> Trial:
-        runs, (dim, value_dim) = (Sequences(count, 1, keys),), LATENT_WIDTHS
-        load = Attention(runs, heads=heads, kv_heads=1, dim=dim, value_dim=value_dim, page=64)
-        batch = Batch(load, device)
-        return Examiner(batch).trial(pagewarp_variants(batch)["ours"])
 
-    return {f"batch {count}": trial(count) for count in sizes}
+def encoder(
+    backward: bool, device: str, lengths: Sequence[int] = (16, 50, 128, 197), tokens: int = 2**16
+) -> Points:
+    """The same tokens, in ever longer sequences."""
+    runs = {f"{n} tokens": (Sequences(tokens // n, n, n),) for n in lengths}
+    load = partial(
+        Attention, heads=12, kv_heads=12, dim=64, value_dim=64, causal=False, backward=backward
+    )
+    return attentions({name: load(seqs) for name, seqs in runs.items()}, device)
+
+
+def chunks(device: str) -> Points:
+    """One more query begins a tile that walks all the keys."""
+    runs = {f"{n} queries": (Sequences(32, n, 8192),) for n in (64, 65, 96, 128)}
+    return attentions({name: Attention(seqs, page=16) for name, seqs in runs.items()}, device)
+
+
+def widths(device: str) -> Points:
+    load = partial(Attention, (Sequences(2, 4096, 4096),))
+    return attentions(
+        {f"width {n}": load(dim=n, value_dim=n) for n in (256, 264, 320, 328)}, device
+    )
+
+
+def kv_heads(device: str) -> Points:
+    """With few KV heads, a short sequence has fewer blocks of keys than there are SMs."""
+    load = partial(Attention, (Sequences(1, 2048, 2048),), backward=True)
+    return attentions({f"32/{n} heads": load(kv_heads=n) for n in (1, 8, 32)}, device)
 
 
 def promised(run: Sequences, shared: int, device: str) -> Points:
@@ -202,6 +232,11 @@ SWEEPS: dict[str, Callable[[str], Points]] = {
     "attention, 32 decoding rows and 480 spare": partial(padded, Sequences(32, 1, 4096), 0, 480),
     "attention, a chunk among 255 empty": partial(padded, Sequences(1, 256, 32768), 255, 0),
     "attention, 32 rows that share 256 keys": partial(promised, Sequences(32, 1, 2304), 256),
+    "attention, an encoder's 64k tokens": partial(encoder, False),
+    "attention, the same backward": partial(encoder, True),
+    "attention, 32 chunks over 8k keys": chunks,
+    "attention, prefill of 2 x 4k": widths,
+    "attention, backward over 2k tokens": kv_heads,
     "latent attention, 16 heads": partial(latent_batches, 16, (1, 2, 4, 8)),
     "latent attention, 128 heads": partial(latent_batches, 128, (132, 133, 160)),
     "merge_states, 16 MiB": merges,
@@ -222,7 +257,7 @@ def cliffs(times: dict[str, float]) -> dict[str, str]:
 def report(points: Points, device: str) -> int:
     """Prints a line for each point, and returns how many are at fault."""
     right = {name: trial for name, trial in points.items() if trial.error < trial.tolerance}
-    timers = [Timer(trial.calls, device) for trial in right.values()]
+    timers = [Timer(trial.calls, device, eager=trial.eager) for trial in right.values()]
     times = dict(zip(right, median_microseconds(timers), strict=True))
     slow = cliffs(times)
     for name, trial in points.items():

@@ -54,6 +54,12 @@ def test_latent_batches_are_right(script, device):
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_encoder_is_right(script, device, backward):
+    points = script.encoder(backward, device, (3, 20), tokens=40)
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
 def test_a_cliff_and_a_wrong_result_are_reported(script, device, capsys):
     width = 2048 if device == "cuda" else 256
     (large,) = script.few_busy_experts(device, (2048,), 8, width).values()
