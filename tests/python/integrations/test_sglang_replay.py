@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pagewarp.integrations._image_ranges import ImageRange, StepImages
 from pagewarp.integrations.sglang.layer import append, attend, paged
 from pagewarp.integrations.sglang.steps import GraphBuffers, Requests, later_draft_step, tree_words
-from support.reference import Expected, expect
+from support.reference import Expected, Flex, expect
 from support.traffic import STEPS, Traffic, padded, replayable
 
 
@@ -79,6 +80,36 @@ def test_a_window_pool_with_freed_slots_a_softcap_and_sinks(device, page):
         traffic.check(batch, out, causal=True, scale=0.1, window=(19, 0), softcap=2.0, sinks=sinks)
         for row, length in zip(batch.rows, batch.lengths, strict=True):
             mapping[traffic.slots[row, : max(0, length - 19) // page * page]] = 0
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_chunked_attention(device, page):
+    traffic = Traffic(device, page)
+    server = Server(traffic)
+    for batch in map(traffic.advance, STEPS):
+        traffic.check(batch, server.serve(batch, chunk=48), causal=True, scale=0.1, chunk=48)
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_alibi(device, page):
+    traffic = Traffic(device, page)
+    server, slopes = Server(traffic), 2.0 ** -torch.arange(1, 9, device=device)
+    for batch in map(traffic.advance, STEPS):
+        out, flexes = server.serve(batch, alibi_slopes=slopes), [Flex(slopes=slopes)] * 4
+        traffic.check(batch, out, flexes=flexes, causal=True, scale=0.1)
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_image_ranges(device, page):
+    traffic = Traffic(device, page)
+    server, batch = Server(traffic), traffic.advance(STEPS[0])
+    ranges = [ImageRange(0, 3, 40), ImageRange(0, 100, 149), ImageRange(2, 0, 9)]
+    step = server.describe(batch)
+    step.images = StepImages(ranges, step.offsets, step.lengths, max(batch.lengths))
+    shown = [torch.ones(1, n, n, dtype=torch.bool, device=device).tril() for n in batch.lengths]
+    for request, begin, end in ranges:
+        shown[request][:, begin:end, begin:end] = True
+    traffic.check(batch, server.serve(batch, step), flexes=[*map(Flex, shown)], scale=0.1)
 
 
 @pytest.mark.parametrize("page", [1, 64])
