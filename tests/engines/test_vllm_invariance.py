@@ -48,17 +48,22 @@ def generate(engine, prompts, tokens):
     return list(output.token_ids), best, result.num_cached_tokens
 
 
-def check_phases(engine, length=140):
-    """Returns the names of pagewarp's operators that ran."""
-    other, prompt = tiny_models.prompts(15, length)
-    with invariant_kernels(), invariant_calls() as names:
-        answer, decoded, _ = generate(engine, [other, prompt], 4)  # The prompt takes two chunks.
-        text = prompt + answer[:-1]
-        _, after_a_prefix, cached = generate(engine, [text], 1)
-        assert engine.reset_prefix_cache()
-        _, whole, _ = generate(engine, [text], 1)
+def assert_same_in_every_phase(engine, prompts, tokens):
+    """Decodes after the last prompt, then prefills the same text after a prefix, and whole."""
+    answer, decoded, _ = generate(engine, prompts, tokens)
+    text = prompts[-1] + answer[:-1]
+    _, after_a_prefix, cached = generate(engine, [text], 1)
+    assert engine.reset_prefix_cache()
+    _, whole, _ = generate(engine, [text], 1)
     assert cached
     assert decoded == after_a_prefix == whole
+
+
+def check_phases(engine, length=140):
+    """Returns the names of pagewarp's operators that ran."""
+    prompts = tiny_models.prompts(15, length)  # The last takes two chunks.
+    with invariant_kernels(), invariant_calls() as names:
+        assert_same_in_every_phase(engine, prompts, 4)
     return names
 
 
