@@ -18,7 +18,6 @@ _HINTS = {_PLACE[option.name]: option.default for option in OPTIONS if option.hi
 _NO_BACKWARD = [(_PLACE[option.name], option) for option in OPTIONS if option.no_backward]
 # What `common_attention` leaves out.
 _UNCOMMON = ops.arguments()[len(ops.common_attention._schema.arguments) :]
-_MAX_WIDTH = 512
 _NO_DOUBLE_BACKWARD = "attention has no double backward; expected no gradient of its gradients"
 
 
@@ -33,8 +32,8 @@ def why_none(arguments: tuple[Any, ...], appends: bool = False) -> str | None:
         call, expected = f"with a {barring[0]}{also}", f"no {barring[0]}"
     elif k.dtype == torch.float8_e4m3fn:
         call, expected = "with k and v in float8_e4m3fn", "bfloat16 or float16"
-    elif k.dim() and v.dim() and (k.shape[-1] > _MAX_WIDTH or v.shape[-1] > _MAX_WIDTH):
-        call, expected = f"with a head dimension over {_MAX_WIDTH}", "narrower k and v"
+    elif k.dim() and v.dim() and (k.shape[-1] > ops.MAX_WIDTH or v.shape[-1] > ops.MAX_WIDTH):
+        call, expected = f"with a head dimension over {ops.MAX_WIDTH}", "narrower k and v"
     else:
         return None
     return f"attention {call} has no backward pass; expected {expected}, or detached inputs"

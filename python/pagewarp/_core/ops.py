@@ -16,6 +16,7 @@ from pagewarp._core import mask, options
 LIBRARY = torch.library.Library("pagewarp", "FRAGMENT")
 
 LATENT_DIM = 512  # Of the values in `sparse_attention`.
+MAX_WIDTH = 512  # Of a head. Only the keys of latent attention are wider.
 
 _FLEX = options.in_groups(options.Group.FLEX)
 

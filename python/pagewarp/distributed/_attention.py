@@ -14,8 +14,6 @@ from pagewarp.distributed._agreement import agreeing, form_of, validates
 from pagewarp.distributed._group import Group, collective
 from pagewarp.distributed._ring import Ring
 
-_MAX_WIDTH = 512
-
 
 @collective
 def attention(
@@ -127,8 +125,8 @@ def _require_shards(
         raise ValueError(f"k has shape {[*k.shape]}; expected the tokens of q, {[*q.shape[:-2]]}")
     if k.dtype == torch.float8_e4m3fn:
         raise ValueError("k has dtype float8_e4m3fn; expected bfloat16 or float16")
-    if k.shape[-1] > _MAX_WIDTH:
-        raise ValueError(f"k has head dimension {k.shape[-1]}; expected at most {_MAX_WIDTH}")
+    if k.shape[-1] > ops.MAX_WIDTH:
+        raise ValueError(f"k has head dimension {k.shape[-1]}; expected at most {ops.MAX_WIDTH}")
 
     if cu_seqlens is None:
         _zigzag.read_lengths(None, q.shape[1] * ranks, ranks)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from pagewarp._core.ops import MAX_WIDTH
 from pagewarp.integrations.transformers._patterns import Pattern
 
-_WIDEST = 512
 _PLAIN = Pattern().arguments() | {"softcap": 0.0, "sinks": None}
 
 
 def takes(k: Tensor, v: Tensor, arguments: dict[str, Any]) -> bool:
     """`arguments` are those of `pagewarp.attention`."""
-    return max(k.shape[-1], v.shape[-1]) > _WIDEST and all(
+    return max(k.shape[-1], v.shape[-1]) > MAX_WIDTH and all(
         name in _PLAIN and not isinstance(value, Tensor) and value == _PLAIN[name]
         for name, value in arguments.items()
         if name != "dropout"
@@ -29,7 +29,7 @@ def takes(k: Tensor, v: Tensor, arguments: dict[str, Any]) -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(layer: str) -> None:
     warnings.warn(
-        f"pagewarp does not run {layer}, whose heads are wider than {_WIDEST}; PyTorch's "
+        f"pagewarp does not run {layer}, whose heads are wider than {MAX_WIDTH}; PyTorch's "
         "scaled_dot_product_attention does",
         stacklevel=1,
     )
