@@ -7,13 +7,13 @@
 #pragma once
 
 #include <cstdint>
-#include <cuda/atomic>
 
 #include "pagewarp/device/portable.hpp"
 
 namespace pagewarp::gpu {
 
-/// One thread of each CTA calls `prepare`, and later one calls `arrive`.
+/// One thread of each CTA calls `prepare`, and later one calls `arrive`. It uses nvcc's built-in
+/// atomics, since <cuda/atomic> adds seconds to the build of every file that includes it.
 class ArrivalCounter {
  public:
   static constexpr int kMaxArrivals = 255;
@@ -25,23 +25,23 @@ class ArrivalCounter {
   /// If the exchange fails, another CTA has put the mark there. The old contents cannot come back
   /// in between, because the wipe waits for this CTA's arrival.
   PAGEWARP_DEVICE void prepare() const {
-    const Atomic word(word_);
-    uint64_t found = word.load(cuda::memory_order_relaxed);
+    uint64_t found = __nv_atomic_load_n(&word_, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE);
     if ((found & ~kCountBits) != mark()) {
-      word.compare_exchange_strong(found, mark(), cuda::memory_order_relaxed);
+      __nv_atomic_compare_exchange_n(&word_, &found, mark(), /*weak=*/false, __NV_ATOMIC_RELAXED,
+                                     __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE);
     }
   }
 
   /// True for the last of `arrivals`, which then sees what all wrote before they arrived.
   PAGEWARP_DEVICE bool arrive(int arrivals) const {
-    const Atomic word(word_);
-    const bool last = (word.fetch_add(1, cuda::memory_order_acq_rel) & kCountBits) == arrivals - 1;
-    if (last) word.store(0, cuda::memory_order_relaxed);
+    const uint64_t before =
+        __nv_atomic_fetch_add(&word_, 1, __NV_ATOMIC_ACQ_REL, __NV_THREAD_SCOPE_DEVICE);
+    const bool last = (before & kCountBits) == arrivals - 1;
+    if (last) __nv_atomic_store_n(&word_, 0, __NV_ATOMIC_RELAXED, __NV_THREAD_SCOPE_DEVICE);
     return last;
   }
 
  private:
-  using Atomic = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
   static constexpr uint64_t kCountBits = kMaxArrivals;
 
   /// Fibonacci hashing. One bit is set and one clear, so it is never all zeros or all ones.
