@@ -3,6 +3,8 @@
 // gives most of its registers to the consumer warpgroups, which do the arithmetic.
 #pragma once
 
+#include <type_traits>
+
 #include "pagewarp/device/ptx.cuh"
 #include "pagewarp/device/warp.cuh"
 
@@ -28,6 +30,12 @@ struct Roles {
     return in_eights((at_launch * warpgroups() - server_registers - helper_registers) / consumers);
   }
 };
+
+struct Absent {};
+
+/// A member that only some kernels have.
+template <bool kPresent, class T>
+using MemberIf = std::conditional_t<kPresent, T, Absent>;
 
 /// What `launch_with_shared` has reserved.
 template <class Shared>

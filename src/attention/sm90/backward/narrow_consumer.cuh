@@ -5,9 +5,6 @@
 //   consumer 1     | write  |     P1 | dS1         |             | write  |
 #pragma once
 
-#include <type_traits>
-#include <variant>
-
 #include "attention/sm90/backward/consumer.cuh"
 #include "attention/sm90/backward/elementwise.cuh"
 #include "attention/sm90/backward/key_sums.cuh"
@@ -134,8 +131,7 @@ class NarrowConsumer : Consumer<Config, kLogits> {
     this->query_sums_.write(grad_queries, slab, first_query);
   }
 
-  std::conditional_t<kHeld == 0, std::monostate, RegisterTile<typename Base::T, kHeld>>
-      held_values_;
+  MemberIf<(kHeld > 0), RegisterTile<typename Base::T, kHeld>> held_values_;
   typename Base::Rounded weights_;
   typename Base::Rounded grad_logits_;
   Accumulator<kShape.head_dim> grad_keys_;

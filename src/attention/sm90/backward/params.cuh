@@ -1,9 +1,6 @@
 // What the backward kernel is given: its compile-time config, its parameters and its shared memory.
 #pragma once
 
-#include <type_traits>
-#include <variant>
-
 #include "attention/sm90/backward/launch.hpp"
 #include "pagewarp/device/fragment.cuh"
 #include "pagewarp/device/paged_tensor_map.cuh"
@@ -31,8 +28,7 @@ struct Config {
   using KeyTile = SharedTile<T, kCtaKeys, kShape.head_dim>;
   using ValueTile = SharedTile<T, kCtaKeys, kShape.value_dim>;
   /// In a cluster: the other CTA's keys, at the columns of this one's slabs of dQ.
-  using PartnerTile = std::conditional_t<kClusterSize == 1, std::monostate,
-                                         SharedTile<T, kSlab, kCtaSlabs * kSlab>>;
+  using PartnerTile = MemberIf<(kClusterSize > 1), SharedTile<T, kSlab, kCtaSlabs * kSlab>>;
   using QueryTile = SharedTile<T, kQueries, kShape.head_dim, kShape.query_stages>;
   using GradOutTile = SharedTile<T, kQueries, kShape.value_dim, kShape.query_stages>;
   /// Keys are contiguous, so that a line is whole swizzle spans for any number of queries.

@@ -77,6 +77,7 @@ class Adder {
     const int query = place.tile * Config::kQueries;
     const BackwardProblem& problem = params_.problem;
     const Extent& queries = item.sequence.queries;
+    // Worked out at each use, since an adder may have only 24 registers.
     const auto row = [&] {
       return Scratch::row(problem.q, {item.sequence.q_page(problem), queries.offset + query},
                           place.head);

@@ -7,11 +7,33 @@
 
 namespace pagewarp::gpu {
 
+struct SegmentPlace {
+  bool opens_item;
+  bool closes_item;
+};
+
 /// Make it a variable of its own. As a member it would take its whole object out of the registers.
+/// No product may be in flight during a call.
 template <int kWidth>
 class EarlierSegments {
  public:
-  /// No product may be in flight, here or in `fold_into`.
+  /// Puts all that came before a segment in front of its state: the item's earlier segments, or the
+  /// prior state. The result is set aside if the item goes on.
+  template <int kFirstColumn>
+  PAGEWARP_DEVICE void join(const Problem& problem, const States& states, const WorkItem& item,
+                            int first_row, SegmentPlace place, Accumulator<kWidth>& sums,
+                            PerRow<RowTotal>& totals) {
+    if (first_row + fresh_fragment_row(0) < item.used_rows(problem)) {
+      if (!place.opens_item) {
+        fold_into(sums, totals);
+      } else if (item.prior_state != kNoState) {
+        fold_prior_states<kFirstColumn>(problem, states, item, first_row, sums, totals);
+      }
+      if (!place.closes_item) set_aside(sums, totals);
+    }
+    __syncwarp();
+  }
+
   PAGEWARP_DEVICE void set_aside(const Accumulator<kWidth>& sums, const PerRow<RowTotal>& totals) {
     float4* quads = home();
     PAGEWARP_UNROLL

@@ -169,14 +169,12 @@ class Consumer {
   /// That loop has a copy for the partial blocks of a custom mask, and one for dropout.
   PAGEWARP_DEVICE Trial take_flex_blocks(const QueuedItem& item, auto& flex) {
     const Problem& problem = params_.problem;
-    const auto blocks = blocks_of_items(params_, shared_);
+    const FlexLoop<kShape.block_keys> loop{flex, problem, item, blocks_of_items(params_, shared_)};
     const int last = plain_blocks_.end - 1;
-    if (problem.dropout) {
-      return take_plain_blocks(last, DropoutEdits(flex, problem, item, first_row(), blocks));
-    }
+    if (problem.dropout) return take_plain_blocks(last, DropoutEdits(loop, first_row()));
     if (block_ < item.unmasked_blocks.begin) {
       return take_plain_blocks(lesser(item.unmasked_blocks.begin - 1, last),
-                               MaskEdits(flex, problem, item, first_row(), blocks));
+                               MaskEdits(loop, first_row()));
     }
     return take_plain_blocks(last, NoEdits{});
   }
@@ -241,26 +239,14 @@ class Consumer {
     const float scale = finishing.descale * (Config::kFlex ? problem.dropout.scale() : 1);
     Rescale{Config::kFp8Cache || (Config::kFlex && problem.dropout), {scale, scale}}.apply(output_);
     if constexpr (kFolds) {
-      if (first_row() + fresh_fragment_row(0) < finished.used_rows(problem)) {
-        fold_earlier_keys(finishing, earlier);
-      }
-      __syncwarp();
+      earlier.template join<0>(problem, params_.states, finished, first_row(),
+                               {finishing.opens_item, finishing.closes_item}, output_,
+                               finishing.totals);
       if (!finishing.closes_item) return;
     }
     write_output<typename Config::Out>(problem, params_.states, finished, first_row(), output_,
                                        finishing.totals, row_stage());
     items_.release(finishing.item);
-  }
-
-  PAGEWARP_DEVICE void fold_earlier_keys(Finishing& finishing, Earlier& earlier) {
-    const WorkItem& finished = item(finishing.item);
-    if (!finishing.opens_item) {
-      earlier.fold_into(output_, finishing.totals);
-    } else if (finished.prior_state != kNoState) {
-      fold_prior_states<0>(params_.problem, params_.states, finished, first_row(), output_,
-                           finishing.totals);
-    }
-    if (!finishing.closes_item) earlier.set_aside(output_, finishing.totals);
   }
 
   /// Lets an item's tiles and ping-pong turns go by, which leaves the tensor cores to the others.

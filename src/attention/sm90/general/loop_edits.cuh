@@ -15,33 +15,36 @@ struct NoEdits {
   PAGEWARP_DEVICE void on_weights(auto& /*weights*/, auto& /*values*/) {}
 };
 
+/// The block, and the item whose blocks it stands for in turn.
+template <int kKeys>
+struct FlexLoop {
+  FlexBlock<kKeys>& flex;
+  const Problem& problem;
+  const QueuedItem& item;
+  ListedBlocks<kKeys> blocks;
+};
+
 /// A warp is held up while it issues its products, so a bitmap's trip to L2 goes under those.
 template <int kKeys>
 class MaskEdits {
  public:
-  PAGEWARP_DEVICE MaskEdits(FlexBlock<kKeys>& flex, const Problem& problem, const QueuedItem& item,
-                            int first_row, ListedBlocks<kKeys> blocks)
-      : flex_(flex),
-        problem_(problem),
-        item_(item),
-        blocks_(blocks),
-        row_(FlexRow::of_lane(problem, item, first_row).mask(problem, item)) {}
+  PAGEWARP_DEVICE MaskEdits(const FlexLoop<kKeys>& loop, int first_row)
+      : loop_(loop),
+        row_(FlexRow::of_lane(loop.problem, loop.item, first_row).mask(loop.problem, loop.item)) {}
 
   PAGEWARP_DEVICE void before_products(int place) {
-    fetched_ = flex_.fetch(problem_, item_.sequence, row_, blocks_.partial_block(item_, place));
+    const auto& [flex, problem, item, blocks] = loop_;
+    fetched_ = flex.fetch(problem, item.sequence, row_, blocks.partial_block(item, place));
   }
   PAGEWARP_DEVICE void on_scores(auto& scores, int /*place*/) {
-    flex_.hide(scores, problem_, item_.sequence, row_, fetched_);
+    loop_.flex.hide(scores, loop_.problem, loop_.item.sequence, row_, fetched_);
   }
   PAGEWARP_DEVICE void on_weights(auto& /*weights*/, auto& values) {
-    flex_.clear_dead_values(values);
+    loop_.flex.clear_dead_values(values);
   }
 
  private:
-  FlexBlock<kKeys>& flex_;
-  const Problem& problem_;
-  const QueuedItem& item_;
-  const ListedBlocks<kKeys> blocks_;
+  const FlexLoop<kKeys> loop_;
   const MaskRow row_;
   typename FlexBlock<kKeys>::Fetched fetched_;
 };
@@ -49,25 +52,19 @@ class MaskEdits {
 template <int kKeys>
 class DropoutEdits : public NoEdits {
  public:
-  PAGEWARP_DEVICE DropoutEdits(FlexBlock<kKeys>& flex, const Problem& problem,
-                               const QueuedItem& item, int first_row, ListedBlocks<kKeys> blocks)
-      : flex_(flex),
-        problem_(problem),
-        item_(item),
-        blocks_(blocks),
-        row_(FlexRow::of_lane(problem, item, first_row)),
-        seed_(problem.dropout.seed()) {}
+  PAGEWARP_DEVICE DropoutEdits(const FlexLoop<kKeys>& loop, int first_row)
+      : loop_(loop),
+        row_(FlexRow::of_lane(loop.problem, loop.item, first_row)),
+        seed_(loop.problem.dropout.seed()) {}
 
   PAGEWARP_DEVICE void on_scores(auto& /*scores*/, int place) {
-    flex_.draw(problem_, seed_, item_.sequence, row_, blocks_.block_at(item_, place));
+    const auto& [flex, problem, item, blocks] = loop_;
+    flex.draw(problem, seed_, item.sequence, row_, blocks.block_at(item, place));
   }
-  PAGEWARP_DEVICE void on_weights(auto& weights, auto& /*values*/) { flex_.drop(weights); }
+  PAGEWARP_DEVICE void on_weights(auto& weights, auto& /*values*/) { loop_.flex.drop(weights); }
 
  private:
-  FlexBlock<kKeys>& flex_;
-  const Problem& problem_;
-  const QueuedItem& item_;
-  const ListedBlocks<kKeys> blocks_;
+  const FlexLoop<kKeys> loop_;
   const FlexRow row_;
   const uint64_t seed_;
 };

@@ -98,15 +98,8 @@ struct OutputHalf {
     const bool closes = segment.end == item.blocks.end;
     // One jump over all that is rare, since a short call waits for each piece of code.
     if (!opens | !closes | (item.prior_state != kNoState)) [[unlikely]] {
-      if (fresh_fragment_row(0) < item.used_rows(params.problem)) {
-        if (!opens) {
-          earlier.fold_into(sums, totals);
-        } else if (item.prior_state != kNoState) {
-          fold_prior_states<kFirstColumn>(params.problem, params.states, item, 0, sums, totals);
-        }
-        if (!closes) earlier.set_aside(sums, totals);
-      }
-      __syncwarp();
+      earlier.template join<kFirstColumn>(params.problem, params.states, item, 0, {opens, closes},
+                                          sums, totals);
       if (!closes) return;
     }
     write_output<typename Config::Out, kFirstColumn>(params.problem, params.states, item, 0, sums,
