@@ -62,10 +62,9 @@ void forward(const Problem& problem, const Launch& launch, const CacheWrite& wri
     }
     const Schedule& schedule = choice.schedule;
     if (schedule.route != Route::stream_k) launch_queue_planner(pass, schedule, plan, stream);
-    attend({pass, choice, plan, stream}, write);
-    if (schedule.may_split() && choice.merger == fwd::Merger::kernel) {
-      launch_merges(pass, schedule, plan, stream);
-    }
+    const fwd::Call call{pass, choice, plan, stream};
+    attend(call, write);
+    if (schedule.may_split() && choice.merger == fwd::Merger::kernel) launch_merges(call);
   });
 }
 

@@ -3,15 +3,11 @@
 // combine kernel. split_merge_last_cta.cuh does the same without a launch.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include "attention/schedule/schedule.hpp"
-#include "attention/sm90/planner/device_plan.hpp"
+#include "attention/sm90/common/call.hpp"
 
 namespace pagewarp::gpu {
 
-/// Runs the schedule's merges, after the attention kernel on the same stream.
-void launch_merges(const Problem& problem, const Schedule& schedule, const DevicePlan& plan,
-                   cudaStream_t stream);
+/// Runs the schedule's merges, after the call's attention kernel. There are at most three an SM.
+void launch_merges(const fwd::Call& call);
 
 }  // namespace pagewarp::gpu
