@@ -4,21 +4,16 @@
 #include <cuda_fp8.h>
 
 #include <cstddef>
-#include <type_traits>
-#include <variant>
 
 #include "attention/sm90/common/call.hpp"
 #include "attention/sm90/common/logits.hpp"
 #include "attention/sm90/common/row_state.cuh"
 #include "pagewarp/device/paged_tensor_map.cuh"
+#include "runtime/sm90/cta.cuh"
 
 namespace pagewarp::gpu::fwd {
 
 using Fp8 = __nv_fp8_e4m3;
-
-/// A member that only some kernels have.
-template <bool kPresent, class T>
-using MemberIf = std::conditional_t<kPresent, T, std::monostate>;
 
 struct Params {
   // The maps are set where their path is TMA.
@@ -42,10 +37,12 @@ template <class Tile>
 PagedTensorMap cache_map(const PagedTensor& tensor, const Choice& choice) {
   if (choice.path != LoadPath::tma) return {};
   // A wider fetch of anything but the CTA's own row would come at the wrong time for its reader.
+  // The decode kernel, with its few tiles in flight, is up to 5% slower even with that.
   const int64_t row_bytes = int64_t{tensor.width} * sizeof(typename Tile::View::Element);
   const bool is_own = (row_bytes | tensor.token_stride | tensor.head_stride) % 256 == 0;
+  const bool is_wide = is_own && choice.kernel != Kernel::decode;
   return encode_paged_tensor_map<typename Tile::View>(
-      tensor, choice.box_rows, is_own ? L2Fetch::bytes_256 : L2Fetch::bytes_128);
+      tensor, choice.box_rows, is_wide ? L2Fetch::bytes_256 : L2Fetch::bytes_128);
 }
 
 /// With the rows going by gather.

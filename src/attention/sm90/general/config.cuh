@@ -24,6 +24,7 @@ struct Config {
   static constexpr bool kLatent = kShape.is_latent();
   static constexpr bool kFlex = kShape.is_flex();
   static constexpr bool kSharesGathers = kShape.can_share_gathers();
+  static constexpr bool kPrefetchesGathers = false;
 
   using Query = Query_;
   using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "attention/schedule/work_item.hpp"
-#include "pagewarp/device/ptx.cuh"
+#include "attention/sm90/producer/prefetch.cuh"
 
 namespace pagewarp::gpu::fwd {
 
@@ -22,10 +22,7 @@ inline constexpr int kHeadStartBytes = 64 * 1024;
 template <class Stored, int kWidth, int kBlockKeys>
 PAGEWARP_DEVICE void prefetch_keys(const Problem& problem, const WorkItem& item, int part,
                                    int threads) {
-  constexpr int kElementBytes = sizeof(Stored);
-  constexpr int kRowBytes = kWidth * kElementBytes;
-  constexpr int kKeys = kHeadStartBytes / (2 * kRowBytes);
-  constexpr int kLineBytes = 128;
+  constexpr int kKeys = kHeadStartBytes / (2 * kWidth * sizeof(Stored));
   const Sequence& sequence = item.sequence;
   const Range live = sequence.live_keys(problem);
   const int first = greater(item.blocks.begin * kBlockKeys, live.begin) + part * kKeys;
@@ -33,16 +30,9 @@ PAGEWARP_DEVICE void prefetch_keys(const Problem& problem, const WorkItem& item,
 #pragma unroll 1
   for (int key = first + threadIdx.x % threads; key < end; key += threads) {
     const Slot slot = problem.page_table.locate(sequence.cache_row, sequence.key_offset + key);
-    const auto prefetch_row = [&](const PagedTensor& tensor) {
-      const char* row = tensor.row(slot, item.kv_head);
-      PAGEWARP_UNROLL
-      for (int byte = 0; byte < kRowBytes; byte += kLineBytes) {
-        if (byte < tensor.width * kElementBytes) ptx::prefetch_to_l2(row + byte);
-      }
-    };
     if (!problem.k.holds(slot.page)) continue;
-    prefetch_row(problem.k);
-    prefetch_row(problem.v);
+    prefetch_row<Stored, kWidth>(problem.k, slot, item.kv_head);
+    prefetch_row<Stored, kWidth>(problem.v, slot, item.kv_head);
   }
   __syncwarp();
 }

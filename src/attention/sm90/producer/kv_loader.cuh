@@ -9,6 +9,7 @@
 #include "attention/sm90/common/params.cuh"
 #include "attention/sm90/producer/block_lists.cuh"
 #include "attention/sm90/producer/cluster_gather.cuh"
+#include "attention/sm90/producer/prefetch.cuh"
 #include "attention/sm90/producer/work_queue.cuh"
 #include "pagewarp/device/paged_gather.cuh"
 #include "pagewarp/device/paged_tma.cuh"
@@ -17,11 +18,12 @@ namespace pagewarp::gpu::fwd {
 
 enum class Operand { keys, values };
 
-/// Streams the blocks of every item through one pipeline, each as `kParts` tiles side by side.
-template <Operand kOperand, int kParts, class Loader, class Tile, class Blocks>
+/// Streams the blocks of every item through one pipeline, each as some tiles side by side.
+template <class Config, Operand kOperand, class Loader, class Tile, class Blocks>
 PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& tile,
                                    Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
                                    Blocks places) {
+  constexpr int kParts = kOperand == Operand::keys ? Config::kKeyParts : Config::kValueParts;
   constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
   constexpr bool kPassesOn = std::is_same_v<Loader, ClusterGather<typename Tile::View>>;
   static_assert(!kPassesOn || kParts == 1, "a cluster gather has one load on its way at a time");
@@ -58,6 +60,13 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
       auto lookup = loader.look_up(origin);
       if constexpr (kPassesOn) loader.pass_on();  // The block before, under this lookup.
       origin.token += Tile::View::kRows;
+      if constexpr (!kIsTma && Config::kPrefetchesGathers) {
+        constexpr int kLeastBlocks = 32;  // A shorter item only starts later for it.
+        if (streamed && blocks.size() >= kLeastBlocks && block + 2 < blocks.end) {
+          prefetch_block<typename Config::Stored, Config::kShape.width, Tile::View::kRows>(
+              kOperand == Operand::keys ? problem.k : problem.v, problem.page_table, origin);
+        }
+      }
 #pragma unroll 1
       for (int part = 0; part < kParts; ++part) {
         lookup.origin.column = part * Tile::View::kColumns;
@@ -89,11 +98,10 @@ PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
                                  Blocks places = {}) {
   using View = typename Tile::View;
   constexpr bool kIsKeys = kOperand == Operand::keys;
-  constexpr int kParts = kIsKeys ? Config::kKeyParts : Config::kValueParts;
   const PagedTensor& tensor = kIsKeys ? params.problem.k : params.problem.v;
   const PageTable& table = params.problem.page_table;
   const auto stream = [&](auto loader) {
-    stream_blocks<kOperand, kParts>(params, loader, tile, pipeline, queue, places);
+    stream_blocks<Config, kOperand>(params, loader, tile, pipeline, queue, places);
   };
   if (params.path == LoadPath::gather) return stream(PagedGather<View>(tensor, table));
   if constexpr (Config::kSharesGathers) {
