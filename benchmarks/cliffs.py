@@ -102,6 +102,14 @@ def kv_heads(device: str) -> Points:
     return attentions({f"32/{n} heads": load(kv_heads=n) for n in (1, 8, 32)}, device)
 
 
+def few_keys(
+    device: str, queries: int = 16384, keys: Sequence[int] = (16, 77, 256, 1024)
+) -> Points:
+    """Cross-attention's gradients, where a head has one or two blocks of keys."""
+    load = partial(Attention, heads=8, kv_heads=8, causal=False, backward=True)
+    return attentions({f"{n} keys": load((Sequences(2, queries, n),)) for n in keys}, device)
+
+
 def promised(run: Sequences, shared: int, device: str) -> Points:
     """A prefix too short to repay a second pass should cost nothing."""
     batch = Batch(Attention((run,), page=16, shared=shared), device)
@@ -237,6 +245,7 @@ SWEEPS: dict[str, Callable[[str], Points]] = {
     "attention, 32 chunks over 8k keys": chunks,
     "attention, prefill of 2 x 4k": widths,
     "attention, backward over 2k tokens": kv_heads,
+    "attention, backward of 2 x 16k queries": few_keys,
     "latent attention, 16 heads": partial(latent_batches, 16, (1, 2, 4, 8)),
     "latent attention, 128 heads": partial(latent_batches, 128, (132, 133, 160)),
     "merge_states, 16 MiB": merges,

@@ -1,9 +1,10 @@
 // The backward pass's tile queue, which decides the order of its work so that the queries stay in
 // the cache and no wait can hang. An item is one block of keys against every tile of queries that
-// sees it, for some of a KV head's query heads. Workers fetch work ids from one counter:
+// sees it, for some of a KV head's query heads. Where keys are very few, it may have only a range
+// of those tiles. Workers fetch work ids from one counter:
 //
 //   sequences     by falling cost class
-//     sections    of chains. A chain is all the blocks for one KV head and part of its group.
+//     sections    of chains. A chain is all the blocks for one KV head and one part of its work.
 //       blocks    first keys first, since under a causal mask the most queries see them
 //         chains
 //
@@ -14,7 +15,7 @@
 // round.
 //
 // An item only ever waits for one with a lower work id: an earlier block of its chain, or the same
-// block for an earlier part of the GQA group. That id has been fetched, so its worker is running.
+// block for an earlier part. That id has been fetched, so its worker is running.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +35,9 @@ struct BackwardTiling {
   int lag;
   int run_tiles;      ///< The most that one sum may take (runtime/long_runs.hpp).
   bool wraps = true;  ///< Whether an item may start in the middle of its tiles.
+  /// Whether a head's tiles may go to several items. Every query must then see every key, so that
+  /// all of a chain's items have the same tiles.
+  bool cuts_queries = false;
 };
 
 /// What a block of keys does at a tile of queries, under a custom mask.
@@ -133,7 +137,8 @@ struct BackwardLoad {
 
 /// A group is cut into parts where one item for all of it would be long: the finish would be
 /// uneven, and a chain's items would start too far apart to share the cache. Each cut costs a few
-/// steps, to carry the keys' gradients through memory.
+/// steps, to carry the keys' gradients through memory. If single heads still leave workers idle,
+/// each is cut into ranges of queries.
 PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
                                                   const BackwardTiling& tiling,
                                                   const Sequence& sequence, int64_t batch_steps) {
@@ -150,9 +155,14 @@ PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
   const int most_heads = problem.custom.differs_by_head() ? 1 : problem.group.value();
   const int heads = lesser(
       greater(limit / load.most_tiles, ceil_div(problem.group.value(), kMostParts)), most_heads);
-  const int parts = ceil_div(problem.group.value(), heads);
+  int ranges = 1;
+  if (tiling.cuts_queries && heads == 1 && even < load.most_tiles) {
+    const int share = greater(kItemsPerWorker * static_cast<int>(even), kLeastSteps);
+    ranges = greater(lesser(load.most_tiles / share, kMostParts / problem.group.value()), 1);
+  }
+  const int parts = ceil_div(problem.group.value(), heads) * ranges;
   return {sequence,
-          Candidate::class_of(load.most_tiles * heads),
+          Candidate::class_of(load.most_tiles / ranges * heads),
           parts,
           {1, 0, int64_t{load.blocks} * problem.k.heads * parts}};
 }
@@ -167,10 +177,11 @@ PAGEWARP_HOST_DEVICE BackwardItem backward_item_for_work_id(const Problem& probl
   const int group = problem.group.value();
   const int parts = entry.splits;
   const int heads = ceil_div(group, parts);
+  const int ranges = greater(problem.group.quotient(parts), 1);
 
   // Work ids are fetched a mean item's steps over the workers apart.
-  const int for_lag = ceil_div(tiling.lag * tiling.workers, load.mean_tiles * heads);
-  const int for_cache = tiling.cached_queries / (sequence.queries.length * heads);
+  const int for_lag = ceil_div(tiling.lag * tiling.workers * ranges, load.mean_tiles * heads);
+  const int for_cache = tiling.cached_queries * ranges / (sequence.queries.length * heads);
   const int chains = problem.k.heads * parts;
   const int section = clamped(greater(for_lag, for_cache), 1, chains);
 
@@ -187,11 +198,16 @@ PAGEWARP_HOST_DEVICE BackwardItem backward_item_for_work_id(const Problem& probl
   item.part = chain / problem.k.heads;
   item.is_last_part = item.part == parts - 1;
   item.kv_head = chain - item.part * problem.k.heads;
-  item.heads = {item.kv_head * group + item.part * heads,
-                item.kv_head * group + lesser((item.part + 1) * heads, group)};
+  const int first_head = item.part / ranges * heads;
+  item.heads = {item.kv_head * group + first_head,
+                item.kv_head * group + lesser(first_head + heads, group)};
   item.first_key = sequence.live_keys(problem).begin + block * tiling.keys;
 
   item.tiles = tiles_seeing(problem, tiling, sequence, item.first_key);
+  if (ranges > 1) {
+    const int range = item.part % ranges;
+    item.tiles = {item.tiles.end * range / ranges, item.tiles.end * (range + 1) / ranges};
+  }
   item.first_tile = item.tiles.end - 1;
   if (problem.mask.left != Mask::kUnbounded && tiling.wraps) {
     const int later_tiles = ceil_div(sequence.queries.length, tiling.queries) - item.tiles.end;

@@ -29,7 +29,8 @@ BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
           .cached_queries = hardware.common_l2_bytes() / row_bytes,
           .lag = kLag,
           .run_tiles = shape.run_tiles(problem),
-          .wraps = shape.calls != bwd::Serves::flex};
+          .wraps = shape.calls != bwd::Serves::flex,
+          .cuts_queries = shape.may_cut_queries(problem)};
 }
 
 }  // namespace

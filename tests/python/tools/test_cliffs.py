@@ -60,6 +60,11 @@ def test_an_encoder_is_right(script, device, backward):
     assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
 
 
+def test_gradients_over_few_keys_are_right(script, device):
+    points = script.few_keys(device, 50, (3, 20))
+    assert [trial.error < trial.tolerance for trial in points.values()] == [True] * 2
+
+
 def test_a_cliff_and_a_wrong_result_are_reported(script, device, capsys):
     width = 2048 if device == "cuda" else 256
     (large,) = script.few_busy_experts(device, (2048,), 8, width).values()

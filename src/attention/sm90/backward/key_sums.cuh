@@ -1,6 +1,6 @@
 // Where the gradients of an item's keys and values go, straight from the registers.
 //
-// If a group is cut into parts, the first leaves its sums in the workspace, the next have L2 add
+// If a block has several parts, the first leaves its sums in the workspace, the next have L2 add
 // theirs, and the last reads them and writes the gradient. The order is fixed, so these gradients
 // are always repeatable. A warp only ever meets its own 16 keys, so each has a count of its own and
 // none waits for another. The runs of a long item carry their sums on in the same way.

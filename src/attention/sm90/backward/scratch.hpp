@@ -2,6 +2,7 @@
 // very many short sequences need no more than one long one.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,7 +36,7 @@ struct Scratch {
   float* query_sums;  ///< The gradient before the scale, slab after slab.
   int* tile_adds;     ///< At a tile's first row: the CTAs that are known to be in its sums.
 
-  // For each key row, if groups can be cut into parts, or items into runs.
+  // For each key row, if a block's work can be cut into parts, or items into runs.
   float* key_sums;  ///< Both gradients so far, at the shape's widths.
   int* key_adds;    ///< Two, at the first row of a warp: the parts that are in its sums.
 
@@ -62,9 +63,11 @@ struct Scratch {
   size_t place(void* workspace, const Problem& problem, const Shape& shape) {
     WorkspaceCutter cutter(workspace);
     const size_t queries = row(problem.q, {}, problem.q.heads);
-    const bool carries = problem.group.value() > 1 ||
+    const bool carries = problem.group.value() > 1 || shape.may_cut_queries(problem) ||
                          problem.q.page_size > shape.run_tiles(problem) * shape.tile_queries;
-    const size_t keys = carries ? row(problem.k, {}, problem.k.heads) : 0;
+    size_t keys = row(problem.k, {}, problem.k.heads);
+    // A workspace also serves the same call with fewer keys, whose queries may be cut.
+    if (!carries) keys = shape.has_long_queries(problem) ? std::min<size_t>(keys, kFewKeyRows) : 0;
     cutter.take(counters, 1);
     cutter.take(entries, problem.batch);
     cutter.take(far_mark, 1);
@@ -75,6 +78,7 @@ struct Scratch {
     cutter.take(tile_adds, queries);
     cutter.take(key_sums, keys * (shape.key_columns() + shape.value_columns()));
     cutter.take(key_adds, keys * kConsumers);
+    if (!carries) key_adds = nullptr;
     if (problem.custom && problem.batch > 0) {
       visits.heads = problem.custom.differs_by_head() ? problem.q.heads : 1;
       visits.blocks = ceil_div(lesser(problem.custom.keys, problem.keys.capacity), kBlockKeys);

@@ -6,6 +6,7 @@
 
 #include "attention/problem/problem.hpp"
 #include "runtime/long_runs.hpp"
+#include "runtime/max_sms.hpp"
 
 namespace pagewarp::gpu::bwd {
 
@@ -15,6 +16,9 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kSlab = 64;
 
 inline constexpr int kBlockKeys = 2 * kSlab;
+
+/// Up to this many, a call's blocks may not fill the GPU.
+inline constexpr int kFewKeyRows = kMaxSms * kBlockKeys;
 
 /// The most columns of dK, dV and dQ that one launch makes. Wider heads take a second, which makes
 /// the weights again.
@@ -45,6 +49,17 @@ struct Shape {
 
   int run_tiles(const Problem& problem) const {
     return run_steps(problem.dtype == DType::bfloat16, tile_queries);
+  }
+
+  bool has_long_queries(const Problem& problem) const {
+    constexpr int kLeastTiles = 64;
+    return ceil_div(problem.q.page_size, tile_queries) >= kLeastTiles;
+  }
+
+  /// As in cross-attention.
+  bool may_cut_queries(const Problem& problem) const {
+    return has_long_queries(problem) && problem.k.tokens() * problem.k.heads <= kFewKeyRows &&
+           problem.mask.hides_nothing() && !problem.custom;
   }
 
   /// The CTAs that work on one block. Wide heads need the registers of two.

@@ -42,8 +42,9 @@ class Replay {
     ASSERT_EQ(item.part, keys.parts);
     ASSERT_EQ(item.opens_key_sums(), keys.runs++ == 0);
     keys.parts += item.is_last_run ? 1 : 0;
-    keys.heads += item.is_last_run ? item.heads.size() : 0;
-    ASSERT_EQ(item.closes_key_sums(), keys.heads == problem_.group.value());
+    keys.steps += item.steps();
+    const int tiles = tiles_seeing(problem_, tiling_, sequence_, item.first_key).size();
+    ASSERT_EQ(item.closes_key_sums(), keys.steps == tiles * problem_.group.value());
     ASSERT_TRUE(item.run_tiles >= 1 && item.run_tiles <= tiling_.run_tiles);
 
     for (int back = 0; back < item.run_tiles; ++back) {
@@ -76,7 +77,7 @@ class Replay {
   struct KeyCount {
     int parts = 0;
     int runs = 0;
-    int heads = 0;
+    int steps = 0;
   };
 
   Range visible(int query) const {
@@ -127,6 +128,39 @@ TEST(BackwardQueue, CoversEveryPairOnceAndWaitsOnlyForLowerWorkIds) {
     replay.expect_complete();
   }
   EXPECT_GT(split_groups, 0);
+}
+
+TEST(BackwardQueue, CutsManyQueriesOverFewKeysIntoRanges) {
+  struct Case {
+    int queries;
+    int keys;
+    int group;
+    int items;
+  };
+  for (const auto [queries, keys, group, items] : {Case{16384, 77, 1, 64},
+                                                   {16385, 200, 1, 128},
+                                                   {16384, 77, 4, 128},
+                                                   {40000, 77, 7, 112},
+                                                   {4000, 77, 1, 8},
+                                                   {16384, 2048, 1, 128}}) {
+    SCOPED_TRACE(testing::Message() << queries << " over " << keys << ", group " << group);
+    const Batch batch({.requests = {{queries, keys}}, .kv_heads = 8, .group = group, .mask = {}});
+    const Problem& problem = batch.problem;
+    const BackwardTiling tiling{.keys = 128,
+                                .queries = 64,
+                                .workers = 132,
+                                .cached_queries = 25'000,
+                                .lag = 3,
+                                .run_tiles = 1024,
+                                .cuts_queries = true};
+    const auto all =
+        items_of(problem, tiling,
+                 BackwardLoad::of(problem, tiling, read_sequence(problem, 0)).steps(problem));
+    EXPECT_EQ(std::ssize(all), items);
+    Replay replay(problem, tiling);
+    for (const BackwardItem& item : all) ASSERT_NO_FATAL_FAILURE(replay.run(item));
+    replay.expect_complete();
+  }
 }
 
 }  // namespace

@@ -164,6 +164,24 @@ def test_more_blocks_than_sms(width):
     check(Case(lengths, (16, 8), (width, width), causal=True), "cuda", torch.float16)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "options"),
+    [
+        (((9001, 77),), (2, 2), {}),
+        (((17_000, 300), (5, 200), (4100, 16)), (3, 1), {}),
+        (((9001, 130),), (2, 1), {"dropout": 0.1, "alibi": "heads"}),
+    ],
+    ids=["one-block", "ragged", "flex"],
+)
+def test_many_queries_over_few_keys(width, lengths, heads, options):
+    """Several SMs share the queries of one block and head."""
+    backward = Backward(Case(lengths, heads, (width, width), **options), "cuda")
+    fixed = backward.check()
+    assert backward.through_autograd(deterministic=True).same_bits(fixed)
+
+
 @pytest.mark.memcheck
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("width", [64, 128, 256, 512])
