@@ -51,7 +51,7 @@ int streaming_tiles(const Problem& problem, ShapeIndex shape) {
 
 /// A run is also what the last SM may finish late by, so it stays a small part of a cluster's work.
 int run_depth(const Problem& problem, ShapeIndex shape, int sms) {
-  constexpr double kMostDepth = 2048;
+  constexpr double kMostDepth = 1024;
   constexpr int kLeastRuns = 32;
   if (shape != kPingPong || problem.ragged == Ragged::everything) return 0;
   const double tiles =

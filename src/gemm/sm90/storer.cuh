@@ -23,9 +23,11 @@ class Storer {
       : problem_(problem), shared_(shared), consumer_(consumer), part_(consumer) {}
 
   PAGEWARP_DEVICE void run() {
-    shared_.queue.for_each([&](const WorkItem& item) {
-      if (part_.takes_next_item()) store_tile(item);
-    });
+    if (kByRows && has_only_aligned_tiles() && !starts_from_out<View>(problem_)) {
+      for_each_tile([&](const WorkItem& item) { store_tile_by_tma(item); });
+    } else {
+      for_each_tile([&](const WorkItem& item) { store_tile(item); });
+    }
   }
 
  private:
@@ -35,9 +37,66 @@ class Storer {
     int feature;
   };
 
+  /// TMA stores from a box's first row on, and in whole runs of 16 bytes.
+  PAGEWARP_DEVICE static bool tma_can_store(Range tokens, Range features) {
+    return tokens.begin == 0 && (kByRows ? features : tokens).end * sizeof(Out) % kAlignment == 0;
+  }
+
+  /// Of a result by rows. A tile starts before its tokens where TMA needs that of the inputs.
+  PAGEWARP_DEVICE bool has_only_aligned_tiles() const {
+    const bool start_at_tokens =
+        problem_.ragged != Ragged::tokens || problem_.inputs.major == Major::row;
+    return start_at_tokens && problem_.ragged != Ragged::everything &&
+           tma_can_store({}, {0, problem_.result_features(problem_.features)});
+  }
+
+  template <class Store>
+  PAGEWARP_DEVICE void for_each_tile(Store store) {
+    shared_.queue.for_each([&](const WorkItem& item) {
+      if (part_.takes_next_item()) store(item);
+    });
+  }
+
+  PAGEWARP_DEVICE int count_subtiles(const WorkItem& item) const {
+    return ceil_div(item.tokens.live.end, View::kRows) * slabs();
+  }
+
+  /// `store_tile` for the usual tile, by one lane and with no test for each subtile. The consumer
+  /// waits for every turn of this loop, which shows where tiles are shallow.
+  PAGEWARP_DEVICE void store_tile_by_tma(const WorkItem& item) {
+    const int subtiles = uniform(count_subtiles(item));
+    auto& pipeline = shared_.subtile_pipelines[consumer_];
+    if (ptx::elect_one()) {
+      const CUtensorMap* const map = item.maps + kOutMap;
+      const int first_result = item.first_result;
+      auto offering = next_offer_;
+      auto storing = next_store_;
+      const auto offer_next = [&] {
+        ptx::mbarrier_arrive_if(true, ptx::shared_address(&pipeline.full[offering.stage]));
+        offering.advance();
+      };
+      for (int subtile = 0; subtile < lesser(kStages, subtiles); ++subtile) offer_next();
+#pragma unroll 1
+      for (int subtile = 0; subtile < subtiles; ++subtile, storing.advance()) {
+        const Corner corner = corner_of(first_result, subtile);
+        pipeline.empty[storing.stage].wait(storing.parity);
+        store_by_tma(map, storing.stage, corner);
+        cuda::ptx::cp_async_bulk_commit_group();
+        if (subtile > 0 && subtile - 1 + kStages < subtiles) {
+          cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<1>{});
+          offer_next();
+        }
+      }
+      cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+    }
+    __syncwarp();
+    next_offer_.advance(subtiles);
+    next_store_.advance(subtiles);
+  }
+
   /// A stage is offered again once the store after its own has been issued, so that two overlap.
   PAGEWARP_DEVICE void store_tile(const WorkItem& item) {
-    const int subtiles = ceil_div(item.tokens.live.end, View::kRows) * slabs();
+    const int subtiles = count_subtiles(item);
     int offered = 0;
 #pragma unroll 1
     for (int subtile = 0; subtile < subtiles; ++subtile) {
@@ -45,8 +104,8 @@ class Storer {
       __syncwarp();
 #pragma unroll 1
       for (; offered < lesser(greater(subtile - 1, 0) + kStages, subtiles); ++offered)
-        offer(item, corner_of(item, offered));
-      store(item, corner_of(item, subtile));
+        offer(item, corner_of(item.first_result, offered));
+      store(item, corner_of(item.first_result, subtile));
     }
     if (ptx::elect_one()) cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
   }
@@ -54,9 +113,9 @@ class Storer {
   PAGEWARP_DEVICE int slabs() const { return problem_.is_gated() ? 1 : Config::kConsumerSlabs; }
 
   /// Slabs vary fastest, so that neighbours in a row of `out` leave together.
-  PAGEWARP_DEVICE Corner corner_of(const WorkItem& item, int subtile) const {
+  PAGEWARP_DEVICE Corner corner_of(int first_result, int subtile) const {
     const int slab = part_.first_slab() + (subtile & (slabs() - 1));
-    return {(subtile >> (slabs() - 1)) * View::kRows, item.first_result + slab * kSlabFeatures};
+    return {(subtile >> (slabs() - 1)) * View::kRows, first_result + slab * kSlabFeatures};
   }
 
   PAGEWARP_DEVICE void offer(const WorkItem& item, Corner corner) {
@@ -83,21 +142,18 @@ class Storer {
                        lesser(item.tokens.live.end - corner.token, View::kRows)};
     const Range features{
         0, lesser(problem_.result_features(item.features) - corner.feature, View::kColumns)};
-    // TMA stores from a box's first row on, and in whole runs of 16 bytes.
-    const bool whole =
-        tokens.begin == 0 && (kByRows ? features : tokens).end * sizeof(Out) % kAlignment == 0;
+    const bool whole = tma_can_store(tokens, features);
     if (!whole) store_by_lanes(item, view(stage), corner, tokens, features);
     if (ptx::elect_one()) {
-      if (whole) store_by_tma(item, stage, corner);
+      if (whole) store_by_tma(item.maps + kOutMap, stage, corner);
       cuda::ptx::cp_async_bulk_commit_group();
     }
   }
 
-  PAGEWARP_DEVICE void store_by_tma(const WorkItem& item, int stage, Corner corner) const {
+  PAGEWARP_DEVICE void store_by_tma(const CUtensorMap* map, int stage, Corner corner) const {
     for_each_box(stage, corner, [&](uint32_t box, const int32_t (&at)[2]) {
       const auto policy = ptx::L2Policy::normal();
-      adds() ? ptx::tma_add(item.maps + kOutMap, at, box, policy)
-             : ptx::tma_store(item.maps + kOutMap, at, box, policy);
+      adds() ? ptx::tma_add(map, at, box, policy) : ptx::tma_store(map, at, box, policy);
     });
   }
 
