@@ -51,6 +51,24 @@ bool tiles_pair_up(const Problem& problem, const general::Shape& shape) {
          (within_a_block || problem.mask.hides_nothing());
 }
 
+/// Of a sequence. For a cache it is only a bound.
+int64_t expected_keys(const Problem& problem) {
+  if (problem.keys.packing != Packing::packed) return problem.keys.capacity;
+  return problem.k.tokens() / std::max(problem.batch, 1);
+}
+
+/// Tall tiles have fewer loads to share, so a pair may waste only half as much. Under a mask its
+/// tiles' keys differ by a tile's tokens, which only a gather's cost outweighs.
+bool tall_clusters_pay(const Problem& problem, const general::Shape& shape, int64_t mean_rows) {
+  constexpr int64_t kLeastRows = int64_t{2} * kMinTilesForClusters * general::kTallRows;
+  if (mean_rows < kLeastRows) return false;
+  if (problem.mask.hides_nothing() || tallest_box(problem, shape.block_keys) == 0) return true;
+  const int group = problem.group.value();
+  const int64_t seen =
+      std::min<int64_t>(expected_keys(problem) - mean_rows / group / 2, problem.mask.left);
+  return seen * group >= kLeastRows;
+}
+
 bool clusters_pay(const Problem& problem, const general::Shape& shape) {
   const int64_t rows = problem.q.tokens() * problem.group.value();
   const int sequences = problem.prefix.is_this_pass ? 1 : problem.batch;
@@ -58,8 +76,44 @@ bool clusters_pay(const Problem& problem, const general::Shape& shape) {
   if (problem.custom) return false;
   // The widest heads have tiles of only 64 rows, and loads that cost as much as the products.
   if (shape.splits_columns()) return rows > int64_t{shape.tile_rows()} * sequences;
+  if (shape.is_tall()) {
+    return tall_clusters_pay(problem, shape, rows / std::max(sequences, 1));
+  }
   return rows / shape.tile_rows() >= int64_t{kMinTilesForClusters} * sequences ||
          tiles_pair_up(problem, shape);
+}
+
+enum class Tiles { ordinary, tall };
+
+/// A row's bits depend on the size of the blocks, so batch invariance keeps to one. ALiBi and
+/// dropout cost more in small blocks. Without GQA a tall tile has so many tokens that it would walk
+/// much of what a custom mask hides.
+bool allows_tall_tiles(const Problem& problem) {
+  if (problem.batch_invariant || problem.alibi || problem.dropout) return false;
+  return !problem.custom || problem.group.value() > 1;
+}
+
+/// With fewer rounds of tall tiles, the last one wastes more than they save. A whole prompt's tiles
+/// differ in cost, which levels the finish. Those of a chunk over earlier keys are all alike.
+int least_tall_rounds(const Problem& problem) {
+  if (problem.custom) return 2;  // Their smaller blocks also follow the mask's edges more closely.
+  const int64_t queries = expected_rows(problem) / problem.group.value();
+  return problem.mask.hides_nothing() || expected_keys(problem) >= 2 * queries ? 8 : 4;
+}
+
+Tiles choose_tiles(const Problem& problem, int sms) {
+  constexpr double kTallCost = 1.44;  // In ordinary tiles over the same keys.
+  if (!allows_tall_tiles(problem)) return Tiles::ordinary;
+  const int rows = expected_rows(problem);
+  if (rows <= general::kOrdinaryRows) return Tiles::ordinary;
+  const int64_t tiles = problem.q.tokens() * problem.q.heads / general::kTallRows;
+  // One tile reads the keys once in place of twice, but stream-K's splits of it are costly.
+  if (rows <= general::kTallRows)
+    return 3 * tiles >= int64_t{4} * sms ? Tiles::tall : Tiles::ordinary;
+  const bool pads_more =
+      expects_equal_queries(problem) &&
+      kTallCost * ceil_div(rows, general::kTallRows) >= ceil_div(rows, general::kOrdinaryRows);
+  return tiles / sms >= least_tall_rounds(problem) && !pads_more ? Tiles::tall : Tiles::ordinary;
 }
 
 bool has_late_keys(const Problem& problem, const general::Shape& shape) {
@@ -108,8 +162,9 @@ struct Row {
   Tiling tiling;
 };
 
-Row general_row(const Problem& problem) {
+Row general_row(const Problem& problem, Tiles tiles = Tiles::ordinary) {
   const int index = narrowest_shape(general::kShapes, problem, [&](const general::Shape& shape) {
+    if (shape.is_tall()) return tiles == Tiles::tall;
     return shape.calls != general::Serves::late_keys || has_late_keys(problem, shape);
   });
   const general::Shape& shape = general::kShapes.at(index);
@@ -120,10 +175,10 @@ Row general_row(const Problem& problem) {
            .longest_segment = run_steps(problem.dtype == DType::bfloat16, shape.block_keys)}};
 }
 
-Row row_for(const Problem& problem) {
+Row row_for(const Problem& problem, Tiles tiles) {
   constexpr int kSplitsPerBlock = 11;  // 16 splits take 0.9 us, and a block from L2 0.6 us.
   const int index = narrowest_shape(decode::kShapes, problem);
-  if (index == std::ssize(decode::kShapes)) return general_row(problem);
+  if (index == std::ssize(decode::kShapes)) return general_row(problem, tiles);
   return {Kernel::decode,
           index,
           {.rows = decode::kTileRows,
@@ -174,19 +229,25 @@ int list_capacity(const Problem& problem) {
   // Batch invariance needs the blocks in their own order.
   if (!problem.custom || problem.batch_invariant) return 0;
   const int keys = std::min(problem.custom.keys, problem.keys.capacity);
-  return std::max(ceil_div(keys, general_row(problem).tiling.keys), 1);
+  const Tiles smallest_blocks = allows_tall_tiles(problem) ? Tiles::tall : Tiles::ordinary;
+  return std::max(ceil_div(keys, general_row(problem, smallest_blocks).tiling.keys), 1);
 }
 
 size_t most_state_bytes(const Problem& problem) {
   size_t bytes = 0;
+  const auto hold = [&](const Problem& pass, Tiles tiles) {
+    const Row row = row_for(pass, tiles);
+    const Schedule schedule = make_schedule(pass, row.tiling, 1);
+    bytes = std::max({bytes, schedule.state_bytes(),
+                      cascade_on(pass, row.kernel, row.index, schedule, 1).bytes(pass)});
+  };
   const auto make_room_for = [&](int hint) {
     Problem hinted = problem;
     hinted.max_queries = hint;
     for_each_pass(hinted, prefix_block_keys(hinted), [&](const Problem& pass) {
-      const Row row = row_for(pass);
-      const Schedule schedule = make_schedule(pass, row.tiling, 1);
-      bytes = std::max({bytes, schedule.state_bytes(),
-                        cascade_on(pass, row.kernel, row.index, schedule, 1).bytes(pass)});
+      hold(pass, Tiles::ordinary);
+      if (allows_tall_tiles(pass) && expected_rows(pass) > general::kOrdinaryRows)
+        hold(pass, Tiles::tall);
     });
   };
   make_room_for(kMaxTokens);
@@ -205,7 +266,7 @@ Cascade cascade_for(const Problem& problem, const Choice& choice) {
 
 Choice choose(const Problem& problem, const Hardware& hardware, int margin, Submission submission) {
   int sms = std::min(hardware.sms - margin, kMaxSms);
-  auto [kernel, shape, tiling] = row_for(problem);
+  auto [kernel, shape, tiling] = row_for(problem, choose_tiles(problem, sms));
   const int box_rows = tallest_box(problem, tiling.keys);
 
   const bool decodes = kernel == Kernel::decode;

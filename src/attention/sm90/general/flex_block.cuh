@@ -53,9 +53,9 @@ class OwnBits {
   uint32_t bits_;
 };
 
-/// Between clearing dead values and their product. Such a kernel has two consumers.
+/// Between clearing dead values and their product. Such a kernel has up to three consumers.
 PAGEWARP_DEVICE void sync_consumer(int index) {
-  ptx::named_barrier_sync(NamedBarriers<2>::kOwnSync + index, kWarpgroupThreads);
+  ptx::named_barrier_sync(NamedBarriers<3>::kOwnSync + index, kWarpgroupThreads);
 }
 
 /// One of a tile's rows, within its sequence.

@@ -51,13 +51,13 @@ PAGEWARP_DEVICE void init_barriers(const Params& params, SharedMemory<Config>& s
   fence_barrier_init();
 }
 
-/// Looking the pages up delays the wait. Only a call that memory bounds from its start repays that.
+/// Looking the pages up delays the wait. A range of a few blocks would not repay that.
 template <class Config>
 PAGEWARP_DEVICE void take_head_start(const Params& params, const WorkItem& item) {
   constexpr Shape kShape = Config::kShape;
   constexpr int kLeastBlocks = 3;
   if constexpr (!Config::kSplitsColumns) {
-    if (params.schedule.route != Route::stream_k || item.blocks.size() < kLeastBlocks) return;
+    if (item.blocks.size() < kLeastBlocks) return;
     prefetch_keys<typename Config::Stored, greater(kShape.head_dim, kShape.value_dim),
                   kShape.block_keys>(params.problem, item, 0, Config::kThreads);
   }
@@ -67,6 +67,9 @@ template <class Config>
 PAGEWARP_DEVICE void consume(const Params& params, SharedMemory<Config>& shared, int index) {
   if constexpr (!Config::kSplitsColumns) {
     Scales<Config> scales(params);
+    // Three consumers have no register in which to keep it until here.
+    if constexpr (Config::kShape.consumers == 3)
+      index = uniform(fresh_thread_index() / kWarpgroupThreads) - 1;
     Consumer<Config>(params, shared, scales, index).run();
   } else if (index == 0) {
     Scorer<Config>(params, shared).run();

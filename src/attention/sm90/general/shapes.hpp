@@ -18,8 +18,15 @@ enum class QueryHome { registers, shared };
 /// Keys are late if they come from HBM, as under stream-K, or through a cluster's gather. A row for
 /// those spends on a stage of keys what the next spends on staging its output.
 ///
-/// A call with a custom mask, ALiBi or dropout runs only a row for `flex`, and no other call does.
-enum class Serves { any_keys, late_keys, flex };
+/// Tall tiles have a third consumer, and half the keys to make room for it. Each key is loaded for
+/// more rows, and two softmaxes hide under each product, but a call has fewer tiles to share out.
+///
+/// A call with a custom mask, ALiBi or dropout runs only a row of the last two kinds, and no other
+/// call does.
+enum class Serves { any_keys, late_keys, tall_tiles, flex, tall_flex };
+
+inline constexpr int kOrdinaryRows = 128;
+inline constexpr int kTallRows = 192;
 
 enum class Form {
   plain,
@@ -41,7 +48,10 @@ struct Shape {
   Serves calls = Serves::any_keys;
 
   constexpr bool is_latent() const { return form == Form::latent || form == Form::fp8_latent; }
-  constexpr bool is_flex() const { return calls == Serves::flex; }
+  constexpr bool is_flex() const { return calls == Serves::flex || calls == Serves::tall_flex; }
+  constexpr bool is_tall() const {
+    return calls == Serves::tall_tiles || calls == Serves::tall_flex;
+  }
   constexpr bool has_fp8_cache() const { return form == Form::fp8 || form == Form::fp8_latent; }
   constexpr bool splits_columns() const { return form == Form::wide || is_latent(); }
   constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
@@ -62,6 +72,7 @@ inline constexpr std::array kShapes{
     //                     head value consumers keys  stages
     Shape{Form::plain,       64,   64,    3,    128,  4, 4,  QueryHome::shared},
     Shape{Form::plain,       96,   96,    2,    128,  3, 3,  QueryHome::registers},
+    Shape{Form::plain,      128,  128,    3,     64,  4, 4,  QueryHome::shared,    Serves::tall_tiles},
     Shape{Form::plain,      128,  128,    2,    128,  3, 3,  QueryHome::registers, Serves::late_keys},
     Shape{Form::plain,      128,  128,    2,    128,  2, 3,  QueryHome::registers},
     Shape{Form::plain,      192,  128,    2,    128,  2, 2,  QueryHome::shared},
@@ -76,7 +87,9 @@ inline constexpr std::array kShapes{
     Shape{Form::fp8,        128,  128,    2,    128,  2, 2,  QueryHome::registers},
     Shape{Form::fp8,        256,  256,    2,     48,  2, 2,  QueryHome::shared},
     Shape{Form::fp8_latent,  64,  512,    2,     32,  4, 4,  QueryHome::shared},
+    Shape{Form::plain,       64,   64,    3,     64,  4, 4,  QueryHome::registers, Serves::tall_flex},
     Shape{Form::plain,       64,   64,    2,    128,  4, 4,  QueryHome::registers, Serves::flex},
+    Shape{Form::plain,      128,  128,    3,     64,  4, 4,  QueryHome::shared,    Serves::tall_flex},
     Shape{Form::plain,      128,  128,    2,    128,  2, 3,  QueryHome::registers, Serves::flex},
     Shape{Form::plain,      256,  256,    2,     64,  2, 2,  QueryHome::shared,    Serves::flex},
     Shape{Form::wide,       512,  512,    2,     64,  1, 1,  QueryHome::shared,    Serves::flex},

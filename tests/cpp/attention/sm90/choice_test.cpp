@@ -253,11 +253,20 @@ TEST(AttentionChoice, NarrowWindowsAndOddChunksShrinkTheBox) {
 
 TEST(AttentionChoice, LongPromptsRunInClustersThatShareTheirLoads) {
   expect_choices({
-      {{.queries = 4096}, "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
+      {{.queries = 4096}, "plain 128/128 192x64 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
       {{.queries = 4096, .page_size = 256},
-       "plain 128/128 128x128 | tma 128 | 66x2 | 1 | tile_queue 132 | kernel"},
+       "plain 128/128 192x64 | tma 64 | 66x2 | 1 | tile_queue 132 | kernel"},
       {{.queries = 4096, .page_size = 1},
+       "plain 128/128 192x64 | cluster_gather | 66x2 | 1 | tile_queue 132 | kernel"},
+      {{.batch = 1, .queries = 2048},
+       "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
+      {{.batch = 1, .queries = 2048, .page_size = 1},
        "plain 128/128 late 128x128 | cluster_gather | 66x2 | 1 | tile_queue 132 | kernel"},
+      // A pair of tall tiles would walk too many keys that one of them cannot see.
+      {{.queries = 4096, .window = 1024},
+       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
+      {{.queries = 8192, .kv_heads = 32},
+       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
       {{.queries = 4096, .dim = 64},
        "plain 64/64 192x128 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
       {{.queries = 4096, .dim = 192, .value_dim = 128},
@@ -287,11 +296,28 @@ TEST(AttentionChoice, ShortPromptsFormClustersOnlyIfTheirTilesPairUp) {
   });
 }
 
+TEST(AttentionChoice, TallTilesNeedSeveralRoundsAndLittlePadding) {
+  const auto is_tall = [](const Step& step) {
+    return summary(step).find("192x64") != std::string::npos;
+  };
+  EXPECT_TRUE(is_tall({.batch = 16, .queries = 1024}));
+  EXPECT_TRUE(is_tall({.batch = 2, .prompt = 8192}));
+  EXPECT_TRUE(is_tall({.batch = 32, .queries = 33})) << "one tile in place of two";
+  EXPECT_FALSE(is_tall({.batch = 8, .queries = 33}));
+  EXPECT_TRUE(is_tall({.batch = 1, .queries = 4096, .max_keys = 4096}));
+  EXPECT_FALSE(is_tall({.batch = 1, .queries = 4096, .max_keys = 16384}));
+  EXPECT_FALSE(is_tall({.batch = 256, .queries = 32}));
+  EXPECT_FALSE(is_tall({.batch = 256, .queries = 64}));
+  EXPECT_FALSE(is_tall({.batch = 16, .queries = 1024, .kv_heads = 32}));
+  EXPECT_FALSE(is_tall({.batch = 1, .queries = 2048}));
+  EXPECT_FALSE(is_tall({.batch = 16, .queries = 1024, .batch_invariant = true}));
+}
+
 TEST(AttentionChoice, AMixedBatchOpensBothRoutes) {
   expect_choices({
       {{.prompt = 2048}, "plain 128/128 128x128 | tma 16 | 132x1 | 8 | both 264 | kernel"},
       {{.batch = 2, .prompt = 8192},
-       "plain 128/128 128x128 | tma 16 | 66x2 | 1 | both 132 | kernel"},
+       "plain 128/128 192x64 | tma 16 | 66x2 | 1 | both 132 | kernel"},
   });
 }
 
@@ -359,18 +385,18 @@ TEST(AttentionChoice, AMarginShrinksTheGridAndThenTheHeadGroupAndTheCluster) {
       {{.sm_margin = 8}, "decode 128 16x64 | tma 16 | 124x1 | 8 | stream_k | last_cta"},
       {{.sm_margin = 120}, "decode 128 16x64 | tma 16 | 12x1 | 4 | stream_k | last_cta"},
       {{.queries = 4096, .sm_margin = 1},
-       "plain 128/128 128x128 | tma 16 | 65x2 | 1 | tile_queue 130 | kernel"},
+       "plain 128/128 192x64 | tma 16 | 65x2 | 1 | tile_queue 130 | kernel"},
       {{.queries = 4096, .sm_margin = 131},
-       "plain 128/128 128x128 | tma 16 | 1x1 | 1 | tile_queue 2 | kernel"},
+       "plain 128/128 192x64 | tma 16 | 1x1 | 1 | tile_queue 2 | kernel"},
   });
 }
 
 TEST(AttentionChoice, TheQueueNeedsNoMergesWhereNoTileCanBeSplit) {
   expect_choices({
-      {{.queries = 2048, .max_keys = 2048},
+      {{.batch = 1, .queries = 2048, .max_keys = 2048},
        "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue | kernel"},
       {{.queries = 4096, .page_size = kDense},
-       "plain 128/128 128x128 | tma 128 | 66x2 | 1 | tile_queue | kernel"},
+       "plain 128/128 192x64 | tma 64 | 66x2 | 1 | tile_queue | kernel"},
   });
 }
 
@@ -423,6 +449,7 @@ void expect_launchable(const Problem& pass, const Choice& choice) {
   const Tiling& tiling = schedule.tiling;
   EXPECT_LE(schedule.clusters * tiling.cluster_size, choice.sms);
   EXPECT_GE(schedule.clusters, tiling.head_group);
+  EXPECT_LE(schedule.merges(), 3 * choice.sms);
   EXPECT_EQ(pass.k.heads % tiling.head_group, 0);
   EXPECT_EQ(pass.prefix.keys % tiling.keys, 0);
   EXPECT_EQ(choice.path == LoadPath::cluster_gather,
