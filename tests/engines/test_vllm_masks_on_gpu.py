@@ -1,4 +1,4 @@
-"""Image ranges and ALiBi on a GPU, in CUDA graphs, beside vLLM's Triton back end."""
+"""Image ranges, chunks and ALiBi on a GPU, in CUDA graphs, beside vLLM's Triton back end."""
 
 import pytest
 import torch
@@ -56,10 +56,16 @@ def test_gemma_3_with_images(answer, tmp_path):
     assert errors[0] < min(2 * errors[1], errors[2] / 3)
 
 
-def test_bloom(answer, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "options"), [("bloom", {}), ("llama4", {"language_model_only": True})]
+)
+def test_alibi_and_chunked_attention(answer, tmp_path, name, options):
     prompts = tiny_models.prompts(5, 300, 41, 33)
-    models = [tiny_models.save("bloom", tmp_path)] * len(prompts)
+    models = [tiny_models.save(name, tmp_path)] * len(prompts)
     requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-    errors = [error(models, answer(backend, requests)) for backend in ("PAGEWARP", "TRITON_ATTN")]
+    errors = [
+        error(models, answer(backend, requests, **options))
+        for backend in ("PAGEWARP", "TRITON_ATTN")
+    ]
     print("pagewarp {:.4f}, Triton {:.4f}".format(*errors))
     assert errors[0] < 2 * errors[1]
