@@ -38,7 +38,7 @@ Route choose_route(const Problem& problem, const Tiling& tiling) {
 bool queue_may_split(const Problem& problem, const Tiling& tiling, Route route) {
   if (route == Route::stream_k || problem.batch_invariant) return false;
   const SequenceExtents& keys = problem.keys;
-  if (ceil_div(keys.capacity, tiling.keys) < kMinQueueSplits * kMinQueueSplitBlocks) return false;
+  if (ceil_div(keys.capacity, tiling.keys) < kMinQueueSplits * tiling.shortest_split) return false;
   const bool uniform = route == Route::tile_queue && keys.offsets == nullptr &&
                        keys.used == nullptr && keys.left_pad == nullptr;
   const int64_t tiles = problem.q.tokens() * problem.q.heads / tiling.rows;

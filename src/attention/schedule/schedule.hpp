@@ -38,6 +38,8 @@ struct Tiling {
   int splits_per_block = 0;
   /// The most blocks that the back end may add up in one go.
   int longest_segment = 1 << 24;
+  /// In the tile queue, in blocks. A shorter one would not repay writing and merging its states.
+  int shortest_split = 8;
 
   PAGEWARP_HOST_DEVICE int cluster_rows() const { return cluster_size * rows; }
 };

@@ -21,8 +21,6 @@ namespace pagewarp {
 
 /// What beginning and finishing an item costs, in blocks (measured on an H100 at width 128).
 inline constexpr int kItemCost = 2;
-/// Writing and merging a tile's states costs a few blocks, which shorter splits would not repay.
-inline constexpr int kMinQueueSplitBlocks = 8;
 /// Two splits would only turn one round of tiles into two rounds of halves.
 inline constexpr int kMinQueueSplits = 3;
 
@@ -75,7 +73,7 @@ PAGEWARP_HOST_DEVICE int split_count(const Schedule& schedule, int entry, QueueL
   const bool fills_last_round = entry >= last.first_entry && load.count <= last.tiles;
   const int wanted =
       greater(splits_by_cost(schedule, load, batch_cost), fills_last_round ? last.splits : 1);
-  const int count = lesser(wanted, load.mean_blocks / kMinQueueSplitBlocks);
+  const int count = lesser(wanted, load.mean_blocks / schedule.tiling.shortest_split);
   return count < kMinQueueSplits ? 1 : count;
 }
 

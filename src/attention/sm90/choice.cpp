@@ -168,11 +168,11 @@ Row general_row(const Problem& problem, Tiles tiles = Tiles::ordinary) {
     return shape.calls != general::Serves::late_keys || has_late_keys(problem, shape);
   });
   const general::Shape& shape = general::kShapes.at(index);
-  return {Kernel::general,
-          index,
-          {.rows = shape.tile_rows(),
-           .keys = shape.block_keys,
-           .longest_segment = run_steps(problem.dtype == DType::bfloat16, shape.block_keys)}};
+  Tiling tiling{.rows = shape.tile_rows(),
+                .keys = shape.block_keys,
+                .longest_segment = run_steps(problem.dtype == DType::bfloat16, shape.block_keys)};
+  if (shape.is_tall()) tiling.shortest_split *= 2;  // Their blocks have half the keys.
+  return {Kernel::general, index, tiling};
 }
 
 Row row_for(const Problem& problem, Tiles tiles) {

@@ -395,10 +395,10 @@ TEST(AttentionChoice, TheQueueNeedsNoMergesWhereNoTileCanBeSplit) {
   expect_choices({
       {{.batch = 1, .queries = 2048, .max_keys = 2048},
        "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue | kernel"},
-      // The limit is in blocks, so tall tiles reach it with half the keys.
-      {{.queries = 1024, .max_keys = 1024},
-       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue | kernel"},
+      // Tall tiles reach the limit with as many keys as the others.
       {{.queries = 2048, .max_keys = 2048},
+       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue | kernel"},
+      {{.queries = 2048, .max_keys = 3072},
        "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
       {{.queries = 4096, .page_size = kDense},
        "plain 128/128 192x64 | tma 64 | 66x2 | 1 | tile_queue | kernel"},
