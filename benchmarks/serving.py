@@ -1,4 +1,4 @@
-"""Times decoding on a GPU: batch invariance, shared prefixes, very long contexts, the host's share.
+"""Times serving on a GPU: batch invariance, prefixes, long contexts, odd widths, the host's share.
 
 The checks, the timing on the device and the decode workloads are those of `pagewarp bench`.
 """
@@ -111,6 +111,23 @@ def context() -> None:
             print(f"{keys:9} {mode:>10} {us / keys * 1e3:9.3f} {rate:6.2f} {mib:15.1f}")
 
 
+def narrowed(batch: Batch, layer: Layer) -> Forward:
+    """Without the cache's last column."""
+    k, v = (x[..., :-1].contiguous() for x in (layer.k, layer.v))
+    return attention(batch, layer._replace(k=k, v=v), scale=batch.load.dim**-0.5)
+
+
+def widths() -> None:
+    print(f"{'microseconds':20} {'width 112':>9} {'width 111':>9}")
+    for run in Sequences(64, 1, 4096), Sequences(4, 2048, 8192):
+        batch = Batch(Attention((run,), dim=112, value_dim=112, page=16), "cuda")
+        for layer in batch.layers:
+            layer.k[..., -1] = layer.v[..., -1] = 0
+        calls = (checked(batch, partial(each, batch)) for each in (attention, narrowed))
+        even, odd = median_microseconds([Timer(each, batch.device) for each in calls])
+        print(f"{run.repeats:3} x {run.queries:4} over {run.keys} {even:9.1f} {odd:9.1f}")
+
+
 def host_seconds(call: Call) -> float:
     """A burst is too short to fill the launch queue, so the host never waits for the GPU."""
     calls, times = 100, []
@@ -135,7 +152,7 @@ def host() -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (invariance, prefixes, context, host)}
+    tables = {table.__name__: table for table in (invariance, prefixes, context, widths, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables, help="print one of the tables")
     only = parser.parse_args().only

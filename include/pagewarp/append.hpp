@@ -11,7 +11,8 @@ namespace pagewarp {
 struct AppendArgs {
   Tensor k{};  ///< Dense [batch, tokens, kv_heads, dim], or packed [tokens, kv_heads, dim].
   Tensor v{};  ///< As `k`, with a width of its own. For MLA it may view the first columns of `k`.
-  /// Paged [pages, page_size, kv_heads, dim], or dense [rows, tokens, kv_heads, dim].
+  /// Paged [pages, page_size, kv_heads, dim], or dense [rows, tokens, kv_heads, dim]. With
+  /// `page_table`, its width may be no multiple of 8, and that of `k` is then rounded up.
   Tensor k_cache{};
   Tensor v_cache{};  ///< As `k_cache`, with the width of `v`.
 

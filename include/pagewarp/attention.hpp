@@ -26,7 +26,8 @@ struct AttentionArgs {
   Tensor q{};
   /// Dense [batch, tokens, kv_heads, dim], packed [tokens, kv_heads, dim] with `cu_seqlens_k`, or
   /// paged [pages, page_size, kv_heads, dim] with `page_table`. `kv_heads` divides the heads of
-  /// `q`, and under GQA neighbouring query heads share a KV head.
+  /// `q`, and under GQA neighbouring query heads share a KV head. If a paged cache has a width
+  /// that is no multiple of 8, `q` and `out` have it rounded up, with zeros in the added columns.
   Tensor k{};
   Tensor v{};    ///< As `k`, with a width of its own.
   Tensor out{};  ///< As `q`, with the width of `v`. Every row is written.

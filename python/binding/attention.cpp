@@ -6,6 +6,7 @@
 
 #include "attention/problem/arguments.hpp"
 #include "attention_arguments.hpp"
+#include "runtime/widths.hpp"
 #include "scratch.hpp"
 
 namespace pagewarp::binding {
@@ -13,7 +14,7 @@ namespace {
 
 Tensor out_shape(const Tensor& q, const Tensor& v) {
   const DType dtype = out_dtype(q.dtype);
-  const int64_t width = v.shape[v.rank - 1];
+  const int64_t width = padded_width(v.shape[v.rank - 1]);
   const auto& size = q.shape;
   if (q.rank == 3) return Tensor::contiguous(nullptr, dtype, q.device, {size[0], size[1], width});
   return Tensor::contiguous(nullptr, dtype, q.device, {size[0], size[1], size[2], width});

@@ -11,6 +11,7 @@
 #include "rowwise/problem/strip_tensor.hpp"
 #include "rowwise/validate.hpp"
 #include "runtime/refuse.hpp"
+#include "runtime/widths.hpp"
 
 namespace pagewarp {
 namespace {
@@ -49,7 +50,7 @@ WorkspaceParts workspace_parts(const AttentionArgs& args, const NewTokens& token
 void require_fit(const Argument& tokens, const Argument& cache, int64_t batch) {
   require_token_rank(tokens);
   const int64_t heads = cache.size(-2);
-  const int64_t width = cache.size(-1);
+  const int64_t width = padded_width(cache.size(-1));
   if (tokens.rank() == 3) {
     tokens.require_shape({tokens.size(0), heads, width}, "[tokens, kv_heads, dim]");
   } else {

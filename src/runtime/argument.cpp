@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "runtime/refuse.hpp"
+#include "runtime/widths.hpp"
 
 namespace pagewarp {
 namespace {
@@ -244,10 +245,10 @@ void Argument::require_no_overlap() const {
 }
 
 PagedTensor Argument::as_paged(const PagedLimits& limits) const {
-  // A row is whole vectors, and float32 keeps to the widths that a GPU has in 16 bits.
-  const int step = is_fp8() ? kVectorBytes : kVectorBytes / 2;
+  const int step = is_fp8() ? kVectorBytes : kWidthStep;
   const int64_t width = size(-1);
-  if (width < step || width > limits.max_width || width % step != 0) {
+  const bool is_odd = width % step != 0;
+  if (width < 1 || width > limits.max_width || (is_odd && (is_fp8() || !limits.takes_odd_widths))) {
     refuse(name(), " has head dimension ", width, "; expected a multiple of ", step, " from ", step,
            " to ", limits.max_width, is_fp8() ? " in float8_e4m3" : "");
   }
@@ -255,7 +256,7 @@ PagedTensor Argument::as_paged(const PagedLimits& limits) const {
   const int pages = packed ? 1 : require_size(0, limits.pages, 0, limits.max_pages);
   const int tokens = require_size(-3, limits.tokens, 0, limits.max_tokens);
   const int heads = require_size(-2, "heads", 1, limits.max_heads);
-  require_vector_rows();
+  is_odd ? require_contiguous_rows() : require_vector_rows();
   return {.data = data<char>(),
           .pages = pages,
           .page_size = tokens,

@@ -103,6 +103,7 @@ class Argument {
     int max_tokens;
     int max_heads;
     int max_width;
+    bool takes_odd_widths = false;  ///< With any strides, but not in FP8.
   };
 
   /// Checks the sizes and memory of a tensor of rank 3 or 4. One of rank 3 becomes a single page.

@@ -33,7 +33,8 @@ def append_kv(
         k: Dense [batch, tokens, kv_heads, dim], or packed [tokens, kv_heads, dim].
         v: As `k`, with a width of its own.
         k_cache: Paged [pages, page_size, kv_heads, dim], or dense [rows, tokens, kv_heads, dim].
-            In the type of `k`, or float8_e4m3fn.
+            In the type of `k`, or float8_e4m3fn. With `page_table`, its width may be no multiple
+            of 8, and that of `k` is then rounded up.
         v_cache: As `k_cache`, with the width of `v`. If it is a view of the first columns of
             `k_cache`, as in MLA, `v` is the same view of `k`.
         slot_mapping: For each token, in int32 or int64: page * page_size + its place in the page,

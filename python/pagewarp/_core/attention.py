@@ -66,6 +66,8 @@ def attention(
         k: Dense [batch, tokens, kv_heads, dim], packed [tokens, kv_heads, dim] with
             `cu_seqlens_k`, or paged [pages, page_size, kv_heads, dim] with `page_table`.
             In the type of `q`, or float8_e4m3fn. `kv_heads` divides `heads` (GQA or MQA).
+            If a paged cache has a width that is no multiple of 8, `q` and the result have it
+            rounded up, with zeros in the added columns.
         v: As `k`, with a width of its own. For latent attention (MLA), a view of the first columns
             of a `k` that is wider than 256, with at most 64 left over.
         causal: Hides the keys after a query's position. The last query sits on the last key.

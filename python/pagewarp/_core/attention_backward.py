@@ -118,7 +118,7 @@ def _appending(operator: Any, *values: Any) -> tuple[Tensor, ...]:
 def _appending_out(operator: Any, *values: Any) -> Tensor:
     *arguments, out = values
     # First, so that a refused call leaves the cache alone.
-    autograd.require_fit(ops.empty_out(values[_PLACE["q"]], values[_PLACE["v"]]), out)
+    autograd.require_fit(ops.empty_out(*(values[_PLACE[x]] for x in ("q", "v", "page_table"))), out)
     result, lse = _appending(operator, *arguments)
     out.copy_(result)
     return lse

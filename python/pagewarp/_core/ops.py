@@ -89,10 +89,11 @@ def _check_devices(given: dict[str, Any]) -> None:
             )
 
 
-def empty_out(q: Tensor, v: Tensor, **_: object) -> Tensor:
+def empty_out(q: Tensor, v: Tensor, page_table: Tensor | None = None, **_: object) -> Tensor:
     """Of the shape and type that attention gives."""
     dtype = torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
-    return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype)
+    width = [x if page_table is None else (x + 7) // 8 * 8 for x in v.shape[-1:]]
+    return q.new_empty((*q.shape[:-1], *width), dtype=dtype)
 
 
 def _fake_lse(q: Tensor, return_lse: bool, **_: object) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, float8_e4m3fn
 
 from pagewarp._core import packing
-from pagewarp._core.dispatch import attend
 from pagewarp.flash_attn._alibi import with_shifted_lse
 from pagewarp.flash_attn._arguments import (
     Window,
@@ -265,9 +264,8 @@ def flash_attn_varlen_func(
         flex = packing.flex(
             q, alibi_slopes=alibi_slopes, dropout=dropout_p or 0.0, dropout_seed=dropout_seed
         )
-    run = attend_for(k, v) if block_table is None else attend
     try:
-        results = run(common, uncommon, None, out, flex)
+        results = attend_for(k, v)(common, uncommon, None, out, flex)
     except ValueError as refusal:
         raise respelled(refusal, **names) from None
     if alibi_slopes is None or not return_lse:

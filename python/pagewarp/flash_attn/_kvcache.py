@@ -4,10 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from pagewarp._core import packing
-from pagewarp._core.dispatch import attend
 from pagewarp._core.plan import plan
 from pagewarp.flash_attn._alibi import with_shifted_lse
 from pagewarp.flash_attn._arguments import (
@@ -179,16 +177,8 @@ def flash_attn_with_kvcache(
         shared_prefix_len=shared_prefix_len, batch_invariant=batch_invariant,
     )  # fmt: skip
     flex = None if alibi_slopes is None else packing.flex(q, alibi_slopes=alibi_slopes)
-    # Reading the widths costs half a microsecond, so odd ones are found by their refusal. A tracer
-    # would not see that.
-    run = attend_for(k_cache, v_cache) if page_table is None and is_compiling() else attend
     try:
-        try:
-            result = run(common, uncommon, new_tokens, out, flex)
-        except ValueError:
-            if page_table is not None:
-                raise
-            result = attend_for(k_cache, v_cache)(common, uncommon, new_tokens, out, flex)
+        result = attend_for(k_cache, v_cache)(common, uncommon, new_tokens, out, flex)
     except ValueError as refusal:
         raise respelled(
             refusal, k="k_cache", v="v_cache", new_k="k", new_v="v", seqused_k="cache_seqlens",

@@ -1,4 +1,7 @@
-"""Head dimensions that the kernels do not take, by way of copies padded with zeros."""
+"""Head dimensions that the kernels do not take, by way of copies padded with zeros.
+
+A paged cache is read where it lies, so only what goes with it is padded.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagewarp._core import autograd
+from pagewarp._core import autograd, ops
 from pagewarp._core.dispatch import Packed, attend, attend_unpacked, unpacked
 from pagewarp.flash_attn._arguments import unit_stride
 
 
 def attend_for(k: Tensor, v: Tensor) -> Callable[..., Any]:
-    """`attend` for these unpaged keys and values, or its twin that pads them."""
+    """`attend` for these keys and values, or its twin that pads them."""
     step = _step(k)
     try:
         return _attend_padded if k.shape[-1] % step or v.shape[-1] % step else attend
@@ -38,15 +41,23 @@ def _attend_padded(
         raise ValueError(f"rotary_cos has {cos.shape[1]} pairs; expected at most {width // 2}")
     if given["scale"] is None:
         given["scale"] = max(width + (0 if given["qv"] is None else value_width), 1) ** -0.5
+    in_place = () if given["page_table"] is None else ("k", "v")
     for names, columns in (("q", "k", "new_k"), width), (("qv", "v", "new_v"), value_width):
         for name in names:
-            if given.get(name) is not None:
+            if given.get(name) is not None and name not in in_place:
                 given[name] = _padded(name, given[name], columns, _step(k))
+    if in_place and (_step(k) != 8 or given["qv"] is not None or given["tree_mask"] is not None):
+        raise ValueError(
+            f"k has head dimension {width}, and v has {value_width}; expected multiples of "
+            f"{_step(k)} in a paged cache with FP8, qv or a tree_mask"
+        )
+    if out is not None and in_place:  # Before the cache is written.
+        autograd.require_fit(ops.empty_out(given["q"], v), out)
 
     results = attend_unpacked(given, flex)
     result = (results[0] if given["return_lse"] else results)[..., :value_width]
     result = result.contiguous() if out is None else autograd.deliver(result, out)
-    if new_tokens is not None:  # Last, so that a refused call leaves the cache alone.
+    if new_tokens is not None and not in_place:  # Last, so that a refusal leaves the cache alone.
         with torch.no_grad():
             k.copy_(given["k"][..., :width])
             v.copy_(given["v"][..., :value_width])

@@ -6,6 +6,7 @@
 #include "attention/schedule/work_item.hpp"
 #include "runtime/cpu/elements.hpp"
 #include "runtime/cpu/tile_product.hpp"
+#include "runtime/widths.hpp"
 
 namespace pagewarp::cpu {
 
@@ -32,8 +33,10 @@ inline void read_sequence_key(const Problem& problem, const WorkItem& item, Oper
   const PagedTensor& tensor = operand == Operand::keys ? problem.k : problem.v;
   const Sequence& sequence = item.sequence;
   const Slot slot = problem.page_table.locate(sequence.cache_row, sequence.key_offset + position);
-  read_row(row, tensor.row(slot, item.kv_head),
-           problem.fp8_cache ? DType::float8_e4m3 : problem.dtype, tensor.width);
+  const int padding = operand == Operand::keys ? problem.padding.keys : problem.padding.values;
+  read_padded_row(row, tensor.row(slot, item.kv_head),
+                  problem.fp8_cache ? DType::float8_e4m3 : problem.dtype, tensor.width - padding,
+                  kWidthStep);
 }
 
 }  // namespace pagewarp::cpu

@@ -9,6 +9,7 @@
 #include "attention/problem/flex_arguments.hpp"
 #include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
+#include "runtime/widths.hpp"
 
 namespace pagewarp {
 namespace {
@@ -42,13 +43,22 @@ constexpr Layout kPagedKeys{.rank = 4,
                             .pages = "pages",
                             .tokens = "tokens in a page"};
 
-PagedTensor as_paged(const Argument& tensor, const Layout& layout, int max_width = kMaxHeadDim) {
+PagedTensor as_paged(const Argument& tensor, const Layout& layout, int max_width = kMaxHeadDim,
+                     bool takes_odd_widths = false) {
   return tensor.as_paged({.pages = layout.pages,
                           .max_pages = layout.max_pages,
                           .tokens = layout.tokens,
                           .max_tokens = kMaxTokens,
                           .max_heads = kMaxQueryRows,
-                          .max_width = max_width});
+                          .max_width = max_width,
+                          .takes_odd_widths = takes_odd_widths});
+}
+
+/// Rounds the width up, and returns by how much.
+int pad(PagedTensor& cache) {
+  const int padding = static_cast<int>(padded_width(cache.width)) - cache.width;
+  cache.width += padding;
+  return padding;
 }
 
 /// Fills a Problem in steps, each of which checks its arguments against what is already there.
@@ -94,6 +104,12 @@ class ProblemBuilder {
   }
 
   bool is_latent() const { return args_.qv || keys_hold_values(); }
+
+  /// Such a cache needs the kernels for `Problem::is_flex`.
+  bool takes_odd_widths() const {
+    return args_.page_table && !problem_.fp8_cache && !is_latent() && !args_.tree_mask &&
+           !args_.block_indices;
+  }
 
   int max_value_width(const Argument& tensor) const {
     return tensor.is_fp8() && !is_latent() ? kMaxFp8HeadDim : kMaxHeadDim;
@@ -161,10 +177,12 @@ class ProblemBuilder {
     problem_.fp8_cache = k.is_fp8();
     require_key_dtype(k);
     k.require_device_of(q_);
-    if (k.size(-1) != problem_.q.width) {
+    const bool odd = takes_odd_widths();
+    if (k.size(-1) > problem_.q.width ||
+        (odd ? padded_width(k.size(-1)) : k.size(-1)) != problem_.q.width) {
       refuse("k has head dimension ", k.size(-1), "; expected ", problem_.q.width, ", as q has");
     }
-    problem_.k = as_paged(k, layout, max_key_width(k));
+    problem_.k = as_paged(k, layout, max_key_width(k), odd);
     if (problem_.q.heads % problem_.k.heads != 0) {
       refuse("q has ", problem_.q.heads, " heads; expected a multiple of the ", problem_.k.heads,
              " heads of k");
@@ -176,7 +194,8 @@ class ProblemBuilder {
     v.require_shape_but_width(k, v.size(-1), "that of k, with any head dimension");
     v.require_dtype_of(problem_.fp8_cache ? k : q_);
     v.require_device_of(q_);
-    problem_.v = as_paged(v, layout, max_value_width(v));
+    problem_.v = as_paged(v, layout, max_value_width(v), odd);
+    problem_.padding = {.keys = pad(problem_.k), .values = pad(problem_.v)};
   }
 
   void read_latent() {
@@ -288,7 +307,8 @@ class ProblemBuilder {
   void read_scalars() {
     problem_.mask = make_mask(args_.window, args_.chunk);
     if (args_.causal) problem_.mask.right = 0;
-    problem_.scale = checked_scale(args_.scale, problem_.q.width + problem_.qv.width);
+    problem_.scale =
+        checked_scale(args_.scale, problem_.k.width - problem_.padding.keys + problem_.qv.width);
     problem_.softcap = args_.softcap;
     if (!std::isfinite(args_.softcap) || args_.softcap < 0) {
       refuse("softcap is ", args_.softcap, "; expected a finite positive number, or 0 for none");

@@ -92,6 +92,14 @@ struct SharedPrefix {
   const PrefixTree* tree = nullptr;
 };
 
+/// The columns by which an odd width was rounded up. They count as zeros, and are not in memory.
+struct CachePadding {
+  int keys = 0;
+  int values = 0;
+
+  PAGEWARP_HOST_DEVICE explicit operator bool() const { return keys + values > 0; }
+};
+
 struct Problem {
   DType dtype = DType::bfloat16;  ///< Of `out`, and of whatever is not FP8.
   bool fp8_cache = false;         ///< k and v are e4m3, with widths that are multiples of 16.
@@ -103,7 +111,7 @@ struct Problem {
   Divisor q_page_size{};  ///< Set for the prefix's pass, whose rows run on from page to page.
 
   // A packed tensor is one page, and a dense one has a page for each batch entry. The stride of an
-  // axis of size 1 is 0. Data and strides are multiples of 16 bytes.
+  // axis of size 1 is 0. Data and strides are multiples of 16 bytes, except under `padding`.
   PagedTensor q{};
   PagedTensor k{};
   PagedTensor v{};
@@ -137,11 +145,12 @@ struct Problem {
   MaskData custom{};
   Alibi alibi{};
   Dropout dropout{};
+  CachePadding padding{};
 
   PAGEWARP_HOST_DEVICE bool is_latent() const { return qv.width > 0; }
-  /// Whether it has what FlexAttention calls a mask or score modification, or dropout. Such calls
-  /// have kernels of their own, so that the others pay nothing for them.
-  PAGEWARP_HOST_DEVICE bool is_flex() const { return custom || alibi || dropout; }
+  /// Whether it has what FlexAttention calls a mask or score modification, or dropout, or a cache
+  /// of odd width. Such calls have kernels of their own, so that the others pay nothing for them.
+  PAGEWARP_HOST_DEVICE bool is_flex() const { return custom || alibi || dropout || padding; }
 };
 
 }  // namespace pagewarp

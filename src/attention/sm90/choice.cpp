@@ -31,6 +31,7 @@ constexpr int kStreamingSms = 128;
 /// The tallest box that PagedTmaLoader's conditions allow whatever the lengths are, or 0.
 int tallest_box(const Problem& problem, int block_keys) {
   if (!problem.k.has_rows()) return 0;  // No descriptor can be empty.
+  if (problem.padding) return 0;
   int rows = block_keys;
   if (problem.page_table.ids != nullptr) {
     if (problem.keys.left_pad != nullptr) return 0;  // Blocks would start anywhere in a page.
@@ -90,6 +91,7 @@ enum class Tiles { ordinary, tall };
 /// much of what a custom mask hides.
 bool allows_tall_tiles(const Problem& problem) {
   if (problem.batch_invariant || problem.alibi || problem.dropout) return false;
+  if (problem.padding) return false;  // Their producers have too few registers for an OddGather.
   return !problem.custom || problem.group.value() > 1;
 }
 
@@ -209,7 +211,7 @@ std::string describe_work(const Choice& choice) {
   if (shape.form == general::Form::fp8) work += over_fp8;
   if (shape.form == general::Form::fp8_latent) work += " over an FP8 latent cache";
   if (shape.form == general::Form::latent) work += " over a latent cache";
-  if (shape.is_flex()) work += " with a custom mask, ALiBi or dropout";
+  if (shape.is_flex()) work += " with a custom mask, ALiBi, dropout or an odd width";
   return work + widths(shape.head_dim, shape.value_dim);
 }
 

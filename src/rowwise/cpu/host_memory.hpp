@@ -21,6 +21,10 @@ struct HostMemory {
     write_row(target, strip.at, dtype, kStripColumns);
   }
 
+  static void write_first(char* target, DType dtype, const Strip& strip, int columns) {
+    write_row(target, strip.at, dtype, columns);
+  }
+
   static void write_fp8(char* target, const Strip& strip) {
     for (const float x : strip.at) *target++ = static_cast<char>(Float8::narrow(x));
   }

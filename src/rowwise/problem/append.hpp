@@ -101,13 +101,18 @@ PAGEWARP_HOST_DEVICE void move_strip(const AppendProblem& problem, const Transfe
   char* target = transfer.target.row(placement.to, head) +
                  column_offset(column, transfer.quantises ? DType::float8_e4m3 : dtype);
   const bool rotates = placement.position >= 0 && column < 2 * problem.rotary.pairs;
-  if (!rotates && !transfer.quantises) {
+  const bool is_odd = transfer.target.width != transfer.source.width;
+  if (!rotates && !transfer.quantises && !is_odd) {
     Memory::copy(target, source, dtype);
     return;
   }
 
   Strip x = rotates ? problem.rotary.rotate<Memory>(row, dtype, column, placement.position)
                     : Memory::template read<kStripColumns>(source, dtype);
+  if (is_odd) {
+    Memory::write_first(target, dtype, x, lesser(kStripColumns, transfer.target.width - column));
+    return;
+  }
   if (!transfer.quantises) {
     Memory::write(target, dtype, x);
     return;

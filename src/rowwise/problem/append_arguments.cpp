@@ -7,6 +7,7 @@
 #include "rowwise/problem/strip_tensor.hpp"
 #include "runtime/ragged_arguments.hpp"
 #include "runtime/refuse.hpp"
+#include "runtime/widths.hpp"
 
 namespace pagewarp {
 namespace {
@@ -89,12 +90,14 @@ class AppendBuilder {
 
   PagedTensor read_cache(const Argument& cache, const Argument& slots,
                          const Argument& tokens) const {
+    const bool is_odd = args_.page_table && cache.rank() == 4 && cache.size(-1) < tokens.size(-1) &&
+                        padded_width(cache.size(-1)) == tokens.size(-1);
     cache.require_shape(
-        {slots.size(0), slots.size(1), tokens.size(-2), tokens.size(-1)},
+        {slots.size(0), slots.size(1), tokens.size(-2), (is_odd ? cache : tokens).size(-1)},
         "the slots of k_cache, with the heads and head dimension of the new tokens");
     cache.require_dtype_of(slots.is_fp8() ? slots : k_);
     cache.require_device_of(k_);
-    const PagedTensor paged = as_strip_tensor(cache);
+    const PagedTensor paged = as_strip_tensor(cache, is_odd);
     cache.require_no_overlap();
     return paged;
   }
@@ -152,8 +155,9 @@ class AppendBuilder {
     if (cos) require_rotatable(k_);
     cos.require_rank(2, "[positions, pairs]");
     const int64_t pairs = cos.size(1);
-    if (pairs == 0 || pairs > k_.size(-1) / 2) {
-      refuse("rotary_cos has ", pairs, " pairs; expected 1 to ", k_.size(-1) / 2,
+    const int most_pairs = problem_.keys.target.width / 2;
+    if (pairs == 0 || pairs > most_pairs) {
+      refuse("rotary_cos has ", pairs, " pairs; expected 1 to ", most_pairs,
              ", which is half the head dimension");
     }
     cos.require_float32_or(k_.dtype());

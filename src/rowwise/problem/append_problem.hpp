@@ -27,7 +27,7 @@ struct TokenIndices {
 /// One tensor of new tokens, and the tensor that receives them. The default has no tokens.
 struct Transfer {
   PagedTensor source{};
-  PagedTensor target{};
+  PagedTensor target{};           ///< If its width is odd, that of `source` is padded.
   StripGrid grid{};               ///< Of `source`.
   SequenceExtents extents{};      ///< Of `source`.
   DType dtype = DType::bfloat16;  ///< Of `source`, and of `target` unless it `quantises`.

@@ -3,6 +3,7 @@
 // The arithmetic is written once, over a `Memory` type that each back end supplies:
 //   Memory::read<N>(address, dtype) -> Floats<N>
 //   Memory::write(address, dtype, strip)
+//   Memory::write_first(address, dtype, strip, columns)   at any element's address
 //   Memory::write_fp8(address, strip)        to nearest even, saturating, and keeping NaN
 //   Memory::copy(target, source, dtype)      one strip, bit for bit
 #pragma once

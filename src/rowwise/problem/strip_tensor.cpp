@@ -20,13 +20,14 @@ void require_token_rank(const Argument& tensor) {
                       "[batch, tokens, heads, dim], or packed [tokens, heads, dim]");
 }
 
-PagedTensor as_strip_tensor(const Argument& tensor) {
+PagedTensor as_strip_tensor(const Argument& tensor, bool takes_odd_widths) {
   return tensor.as_paged({.pages = "pages or rows",
                           .max_pages = std::numeric_limits<int>::max(),
                           .tokens = "tokens",
                           .max_tokens = kMaxTokens,
                           .max_heads = kMaxHeads,
-                          .max_width = kMaxWidth});
+                          .max_width = kMaxWidth,
+                          .takes_odd_widths = takes_odd_widths});
 }
 
 PagedTensor as_token_tensor(const Argument& tensor) {

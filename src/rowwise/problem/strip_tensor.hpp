@@ -10,7 +10,7 @@ namespace pagewarp {
 void require_token_rank(const Argument& tensor);
 
 /// Checks the sizes and memory of a tensor of rank 3 or 4. A packed one becomes a single page.
-PagedTensor as_strip_tensor(const Argument& tensor);
+PagedTensor as_strip_tensor(const Argument& tensor, bool takes_odd_widths = false);
 
 /// As `as_strip_tensor`, with few enough tokens for a StripGrid to number.
 PagedTensor as_token_tensor(const Argument& tensor);

@@ -28,6 +28,18 @@ class GlobalMemory {
     }
   }
 
+  /// Only to a cache, which on a GPU is never float32.
+  static PAGEWARP_DEVICE void write_first(char* target, DType dtype, const Strip& strip,
+                                          int columns) {
+    PAGEWARP_UNROLL
+    for (int i = 0; i < kStripColumns; ++i) {
+      const uint16_t bits = dtype == DType::bfloat16
+                                ? __bfloat16_as_ushort(__float2bfloat16(strip.at[i]))
+                                : __half_as_ushort(__float2half(strip.at[i]));
+      if (i < columns) reinterpret_cast<uint16_t*>(target)[i] = bits;
+    }
+  }
+
   static PAGEWARP_DEVICE void write_fp8(char* target, const Strip& strip) {
     using Pairs = Vector<__nv_fp8x2_storage_t, kStripColumns / 2>;
     Pairs pairs;

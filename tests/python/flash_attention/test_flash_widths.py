@@ -69,7 +69,8 @@ def test_fp8_is_padded_to_16(device):
     expect_dense(q, k.bfloat16(), v.bfloat16() / 2).check(out.flatten(0, 1))
 
 
-def test_a_dense_cache_is_appended_to_in_place(device):
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_cache_is_appended_to_in_place(device, paged):
     q, *caches = draw(device, 59, 35, queries=3, keys=20)
     _, k, v = draw(device, 59, 35, keys=3)
     cos, sin = rotary_tables(20, 16, device, torch.bfloat16)
@@ -79,12 +80,40 @@ def test_a_dense_cache_is_appended_to_in_place(device):
 
     after = [cache.clone() for cache in caches]
     after[0][:, 9:12], after[1][:, 9:12] = turned(k), v
-    out = flash_attn_with_kvcache(q, *caches, k, v, None, cos, sin, cache_seqlens=9, causal=True)
+    pools = [x.view(4, 10, *x.shape[2:]) for x in caches] if paged else caches
+    table = int32([[0, 1], [2, 3]], device) if paged else None
+    out = flash_attn_with_kvcache(q, *pools, k, v, None, cos, sin, 9, page_table=table, causal=True)
     assert all(map(same_bits, caches, after))
     expect_dense(turned(q), *(x[:, :12] for x in after), causal=True).check(out.flatten(0, 1))
 
 
-def test_padding_hides_no_mistake():
+@pytest.mark.parametrize("widths", [(59, 59), (64, 3), (111, 64)], ids=str)
+def test_a_pool_of_pages_is_never_copied(device, widths):
+    q, *rows = draw(device, *widths)
+    # A copy of these would take terabytes.
+    pools = [x[:1].expand(2**30, *x.shape[1:]) for x in rows]
+    table, offsets = int32([[7], [2**30 - 1]], device), int32([0, 19, 38], device)
+    expected = expect_dense(q, *(x[:2] for x in pools), causal=True)
+    out = flash_attn_with_kvcache(q, *pools, page_table=table, causal=True)
+    expected.check(out.flatten(0, 1))
+    options = {"block_table": table, "seqused_k": int32([70, 70], device), "causal": True}
+    expected.check(flash_attn_varlen_func(q.flatten(0, 1), *pools, offsets, **options))
+
+
+def test_an_odd_pool_is_refused_where_no_kernel_reads_it():
+    q, k, v = draw("cpu", 59, 35, queries=3)
+    right = {"q": q, "k_cache": k, "v_cache": v, "page_table": int32([[0], [1]], "cpu")}
+    for changes in [
+        {"k_cache": k.to(FP8), "v_cache": v.to(FP8)},
+        {"qv": q[..., :35]},
+        {"tree_mask": torch.ones(2, 3, dtype=torch.int64)},
+    ]:
+        with pytest.raises(ValueError, match=r"^k_cache has head dimension 59"):
+            flash_attn_with_kvcache(**right | changes)
+
+
+@pytest.mark.parametrize("table", [None, int32([[0], [1]], "cpu")], ids=["dense", "paged"])
+def test_padding_hides_no_mistake(table):
     q, k_cache, v_cache = draw("cpu", 59, 35, queries=3, keys=20)
     _, k, v = draw("cpu", 59, 35, keys=3)
     right = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "cache_seqlens": 9}
@@ -97,10 +126,10 @@ def test_padding_hides_no_mistake():
         ("qv", {"qv": q[..., :34]}),
         ("out", {"out": q[..., :40].clone()}),
         ("rotary_cos", {"rotary_cos": cos, "rotary_sin": sin}),
-        ("q", {"page_table": int32([[0], [1]], "cpu")}),  # A pool of pages is never copied.
+        ("q", {"q": torch.nn.functional.pad(q, (0, 5))}),
     ]:
         with pytest.raises(ValueError, match=rf"^{name} has"):
-            flash_attn_with_kvcache(**right | changes)
+            flash_attn_with_kvcache(**right | changes, page_table=table)
     assert all(map(same_bits, (k_cache, v_cache), before))
 
 

@@ -39,6 +39,7 @@ struct Config {
   static constexpr int kKeyParts = kParts;
   static constexpr int kValueParts = kParts;
   static constexpr bool kSharesGathers = false;
+  static constexpr bool kReadsOddWidths = false;
   /// Two tiles of scattered rows in flight are too few for HBM, so L2 is asked for the next block.
   /// With more keys or columns to a block, the warp has no time for that.
   static constexpr bool kPrefetchesGathers = !kFp8Cache && kShape.width == 128;

@@ -25,6 +25,7 @@ struct Config {
   static constexpr bool kFlex = kShape.is_flex();
   static constexpr bool kSharesGathers = kShape.can_share_gathers();
   static constexpr bool kPrefetchesGathers = false;
+  static constexpr bool kReadsOddWidths = kShape.calls == Serves::flex && !kFp8Cache;
 
   using Query = Query_;
   using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;

@@ -341,8 +341,9 @@ class Consumer {
     const Problem& problem = params_.problem;
     const bool plain = keys_are_prompt && !(Config::kFlex && problem.alibi) &&
                        scales_.logits().shape == LogitMap::Shape::none;
-    // Without dropout, such a kernel runs only for a mask, whose partial blocks come first.
-    const int first = Config::kFlex && !problem.dropout ? 0 : unmasked_of(item).begin;
+    // Without dropout, the loop also takes a custom mask's partial blocks, which come first.
+    const bool edits = Config::kFlex && problem.custom && !problem.dropout;
+    const int first = edits ? 0 : unmasked_of(item).begin;
     plain_blocks_ = {greater(first, blocks_.begin + 1),
                      plain ? lesser(unmasked_of(item).end, blocks_.end) : 0};
   }

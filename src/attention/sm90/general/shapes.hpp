@@ -21,8 +21,7 @@ enum class QueryHome { registers, shared };
 /// Tall tiles have a third consumer, and half the keys to make room for it. Each key is loaded for
 /// more rows, and two softmaxes hide under each product, but a call has fewer tiles to share out.
 ///
-/// A call with a custom mask, ALiBi or dropout runs only a row of the last two kinds, and no other
-/// call does.
+/// A call that `is_flex` runs only a row of the last two kinds, and no other call does.
 enum class Serves { any_keys, late_keys, tall_tiles, flex, tall_flex };
 
 inline constexpr int kOrdinaryRows = 128;

@@ -9,6 +9,7 @@
 #include "attention/sm90/common/params.cuh"
 #include "attention/sm90/producer/block_lists.cuh"
 #include "attention/sm90/producer/cluster_gather.cuh"
+#include "attention/sm90/producer/odd_gather.cuh"
 #include "attention/sm90/producer/prefetch.cuh"
 #include "attention/sm90/producer/work_queue.cuh"
 #include "pagewarp/device/paged_gather.cuh"
@@ -103,6 +104,12 @@ PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
   const auto stream = [&](auto loader) {
     stream_blocks<Config, kOperand>(params, loader, tile, pipeline, queue, places);
   };
+  if constexpr (Config::kReadsOddWidths) {
+    const CachePadding& padding = params.problem.padding;
+    if (const int columns = kIsKeys ? padding.keys : padding.values; columns > 0) [[unlikely]] {
+      return stream(OddGather<View>(tensor, table, columns));
+    }
+  }
   if (params.path == LoadPath::gather) return stream(PagedGather<View>(tensor, table));
   if constexpr (Config::kSharesGathers) {
     if (params.path == LoadPath::cluster_gather) return stream(ClusterGather<View>(tensor, table));
