@@ -150,17 +150,33 @@ class PagedWrapper:
         return self.attend(q, *cache, **options)
 
 
+class HolisticWrapper:
+    def plan(self, query_offsets, offsets, pages, lengths, *sizes, **_):
+        table = torch.nn.utils.rnn.pad_sequence(pages.split(offsets.diff().tolist()), True)
+        self.options = {"cu_seqlens_q": query_offsets, "seqused_k": lengths, "page_table": table}
+        self.options["causal"] = sizes[-1]
+
+    def run(self, q, cache, out):
+        return pagewarp.attention(q, *cache, out=out, return_lse=True, **self.options)
+
+
 def merge_in_place(out, lse, other, other_lse):
     out.copy_(torch.lerp(out.float(), other.float(), (other_lse - lse).sigmoid().T[..., None]))
 
 
 @pytest.mark.parametrize(
-    ("options", "more"), [({"window": 20}, []), ({"shared": 24}, ["cascade-fa2"])]
+    ("options", "more"),
+    [
+        ({"window": 20}, ["decode-split1k"]),
+        ({"shared": 24}, ["cascade-fa2", "batch"]),
+        ({"dim": 128, "heads": [4, 1]}, ["decode-no-tc"]),
+    ],
 )
 def test_flashinfer_gets_the_same_pages(options, more):
     flashinfer = SimpleNamespace(
         BatchPrefillWithPagedKVCacheWrapper=PagedWrapper,
         BatchDecodeWithPagedKVCacheWrapper=PagedWrapper,
+        BatchAttention=HolisticWrapper,
         merge_state_in_place=merge_in_place,
     )
     case = run(DECODE | {"page": 8} | options, flashinfer=flashinfer)

@@ -14,6 +14,9 @@ XQA_WORKSPACE_BYTES = 128 << 20
 XQA_PAGES = 16, 32, 64, 128
 MOST_DECODED_TOKENS = 8
 BACKENDS = "fa2", "fa3"
+# Its planner does not split a long sequence in a large batch unless it is told to.
+SPLIT_KEYS = {"1k": 1024, "2k": 2048}
+SCALAR_GROUPS = 1, 4, 8  # Its decoder without tensor cores is tried for these, at width 128.
 
 
 def variants(flashinfer: ModuleType, batch: Batch) -> dict[str, Variant]:
@@ -23,13 +26,26 @@ def variants(flashinfer: ModuleType, batch: Batch) -> dict[str, Variant]:
         found = {backend: partial(calls.latent, backend) for backend in BACKENDS}
     elif load.page and load.dim == load.value_dim:
         found = {backend: partial(calls.prefill, backend) for backend in BACKENDS}
+        if not load.window and not load.fp8:
+            found["batch"] = calls.holistic
         if load.causal and min(batch.queries) == load.max_queries <= MOST_DECODED_TOKENS:
-            found["decode"] = calls.decode
+            found |= _decoders(calls, batch)
         if load.max_queries == 1 and load.page in XQA_PAGES:
             found["xqa"] = calls.xqa
         if load.max_queries == 1 and load.shared:
             found["cascade-fa2"] = calls.cascade
     return {f"flashinfer/{name}": variant for name, variant in found.items()}
+
+
+def _decoders(calls: "_Calls", batch: Batch) -> dict[str, Variant]:
+    load = batch.load
+    found: dict[str, Variant] = {"decode": calls.decode}
+    for name, keys in () if load.uniform else SPLIT_KEYS.items():
+        found[f"decode-split{name}"] = partial(calls.decode, fixed_split_size=load.pages(keys))
+    is_plain = load.max_queries == 1 and load.dim == 128 and not load.fp8
+    if is_plain and load.heads // load.kv_heads in SCALAR_GROUPS:
+        found["decode-no-tc"] = partial(calls.decode, tensor_cores=False)
+    return found
 
 
 class _Calls:
@@ -46,8 +62,21 @@ class _Calls:
         wrapper = self._prefiller(backend, offsets, pages, q.dtype, causal=self._load.causal)
         return partial(wrapper.run, q, (layer.k, layer.v), out=self._output())
 
-    def decode(self, layer: Layer) -> Forward:
-        wrapper = self._decoder(self._pages(layer, 0, self._batch.keys))
+    def holistic(self, layer: Layer) -> Forward:
+        """Its persistent kernel for any mix of prefill and decode."""
+        load, batch, out = self._load, self._batch, self._output()
+        page_offsets, pages, _ = self._pages(layer, 0, batch.keys)
+        wrapper = self._library.BatchAttention()
+        wrapper.float_workspace_buffer = self._workspace  # Its own is too small for 32 KV heads.
+        wrapper.plan(
+            batch.query_offsets, page_offsets, pages, batch.lengths, load.heads, load.kv_heads,
+            load.dim, load.value_dim, load.page, load.causal, q_data_type=load.dtype,
+            kv_data_type=load.dtype,
+        )  # fmt: skip
+        return lambda: wrapper.run(layer.q, (layer.k, layer.v), out=out)[0]
+
+    def decode(self, layer: Layer, **options: Any) -> Forward:
+        wrapper = self._decoder(self._pages(layer, 0, self._batch.keys), **options)
         q = layer.q.to(self._load.out_dtype)
         return partial(wrapper.run, q, (layer.k, layer.v), out=self._output())
 
@@ -116,10 +145,10 @@ class _Calls:
         on_last = batch.integers((count - 1) % page + 1 for count in keys)
         return batch.offsets(map(self._load.pages, keys)), table[in_use], on_last
 
-    def _decoder(self, pages: tuple[Tensor, ...]) -> Any:
-        kind = self._library.BatchDecodeWithPagedKVCacheWrapper
-        wrapper = kind(self._workspace, use_tensor_cores=True)
-        self._plan(wrapper, pages, self._load.out_dtype, q_len_per_req=self._load.max_queries)
+    def _decoder(self, pages: tuple[Tensor, ...], tensor_cores: bool = True, **options: Any) -> Any:
+        kind, load = self._library.BatchDecodeWithPagedKVCacheWrapper, self._load
+        wrapper = kind(self._workspace, use_tensor_cores=tensor_cores)
+        self._plan(wrapper, pages, load.out_dtype, q_len_per_req=load.max_queries, **options)
         return wrapper
 
     def _prefiller(
