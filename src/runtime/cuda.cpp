@@ -3,9 +3,9 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <map>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "runtime/refuse.hpp"
 
@@ -69,8 +69,8 @@ CurrentDevice::~CurrentDevice() {
 }
 
 Hardware hopper_hardware(Device device) {
-  thread_local std::pair<Device, Hardware> last{kCpu, {}};
-  if (last.first == device) return last.second;
+  thread_local std::map<Device, Hardware> known;  // Asking for a clock can take a millisecond.
+  if (const auto found = known.find(device); found != known.end()) return found->second;
 
   int devices = 0;
   check(cudaGetDeviceCount(&devices), "looking for a GPU");
@@ -84,10 +84,11 @@ Hardware hopper_hardware(Device device) {
     refuse("the tensors are on cuda:", device, ", of compute capability ", major, ".", minor,
            "; pagewarp needs a Hopper GPU (9.0) or CPU tensors");
   }
-  const Hardware hardware{.sms = attribute(cudaDevAttrMultiProcessorCount, device),
-                          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device)};
-  last = {device, hardware};
-  return hardware;
+  const int transfers_per_us = 2 * attribute(cudaDevAttrMemoryClockRate, device) / 1000;
+  const int bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+  return known[device] = {.sms = attribute(cudaDevAttrMultiProcessorCount, device),
+                          .l2_bytes = attribute(cudaDevAttrL2CacheSize, device),
+                          .hbm_gb_per_s = transfers_per_us * bus_bytes / 1000};
 }
 
 Hardware hardware_for(const Launch& launch) {

@@ -18,6 +18,7 @@ struct Launch {
 struct Hardware {
   int sms;
   int l2_bytes;
+  int hbm_gb_per_s;  ///< At its peak.
 
   /// For data that all SMs read. L2 is two halves, and each keeps a copy of such a line.
   int common_l2_bytes() const { return l2_bytes / 2; }

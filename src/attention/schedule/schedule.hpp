@@ -40,6 +40,8 @@ struct Tiling {
   int longest_segment = 1 << 24;
   /// In the tile queue, in blocks. A shorter one would not repay writing and merging its states.
   int shortest_split = 8;
+  /// How many clusters keep memory busy, or 0 if stream-K is always to cut. See `WholeSequences`.
+  int saturating_clusters = 0;
 
   PAGEWARP_HOST_DEVICE int cluster_rows() const { return cluster_size * rows; }
 };

@@ -77,6 +77,36 @@ struct StreamKRange {
   PAGEWARP_HOST_DEVICE bool empty() const { return end <= begin; }
 };
 
+/// In place of equal ranges, each sequence may have one to itself. At MLA's width the states of the
+/// splits take as long as several blocks, which a batch of like lengths does better to spend on
+/// waiting for its longest sequence.
+struct WholeSequences {
+  PAGEWARP_HOST_DEVICE static bool fit(const Schedule& schedule, int sequences) {
+    return schedule.tiling.saturating_clusters > 0 && schedule.route == Route::stream_k &&
+           sequences <= schedule.in_head_groups(schedule.clusters);
+  }
+
+  /// Whether a sequence of `blocks` and `rows` would end before equal ranges and their merge.
+  PAGEWARP_HOST_DEVICE static bool is_in_time(const Schedule& schedule, int64_t total,
+                                              int64_t blocks, int rows) {
+    // In blocks, as measured on an H100. The second is for a batch that has splits in every range.
+    constexpr float kMergeCost = 2;
+    constexpr float kRowCost = 0.125F;
+    const auto all = static_cast<float>(total * schedule.tiling.head_group);
+    const float busy_share = fminf(all / static_cast<float>(schedule.clusters), 1);
+    const float ranges = all / static_cast<float>(schedule.tiling.saturating_clusters);
+    const float states = kRowCost * static_cast<float>(lesser(rows, schedule.tiling.rows));
+    return static_cast<float>(blocks) <= ranges + kMergeCost + states * busy_share;
+  }
+
+  /// That of the cluster's sequence, counted from the sequence's start.
+  PAGEWARP_HOST_DEVICE static StreamKRange range(const Schedule& schedule, int64_t blocks,
+                                                 int cluster) {
+    const int index = schedule.in_head_groups(cluster);
+    return {index, cluster - index * schedule.tiling.head_group, blocks, 0, blocks};
+  }
+};
+
 /// A tile whose splits lie in several ranges. Each of them works out the same values.
 struct Crossing {
   Merge merge;

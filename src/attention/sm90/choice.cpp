@@ -146,6 +146,15 @@ int head_group_size(const Problem& problem, int sms) {
   return head_group;
 }
 
+/// Only MLA's states are large enough to be worth avoiding. Batch invariance has cuts of its own.
+int saturating_sms(const Problem& problem, const Hardware& hardware, int sms) {
+  constexpr int kSmGbPerS = 45;  // Of HBM's peak, that the MLA loop can take in.
+  if (!problem.is_latent() || problem.fp8_cache || problem.batch_invariant) return 0;
+  const int saturating = std::min(ceil_div(hardware.hbm_gb_per_s, kSmGbPerS), sms);
+  // A small batch has few states, and its splits also share out the loading of its first keys.
+  return int64_t{2} * problem.batch * problem.k.heads < saturating ? 0 : saturating;
+}
+
 /// Merging in the last CTA saves up to 1 us if its warps each have one row and one batch of splits,
 /// and loses as much with more. A second launch also costs the host 3 us, unless a graph replays
 /// it.
@@ -279,6 +288,7 @@ Choice choose(const Problem& problem, const Hardware& hardware, int margin, Subm
   tiling.cluster_size = in_clusters ? 2 : 1;
   if (expected_rows(problem) <= tiling.rows && sms > kStreamingSms) sms = kStreamingSms;
   tiling.head_group = in_clusters ? 1 : head_group_size(problem, sms);
+  tiling.saturating_clusters = saturating_sms(problem, hardware, sms / tiling.cluster_size);
   tiling.cached_keys = l2_bytes_for_keys(problem, hardware) /
                        ((problem.k.width + problem.v.width) * (problem.fp8_cache ? 1 : 2));
 

@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (threadIdx.x == 0) shared.queue.range = {};
     __syncthreads();  // The scheduler waits for earlier grids, and the others for its first item.
   } else {
-    RangeFinder(params.problem, params.schedule, shared.queue)
+    RangeFinder<Problem, Config::kShape.form == Form::latent>(params.problem, params.schedule,
+                                                              shared.queue)
         .run([&](const WorkItem& likely_first) { take_head_start<Config>(params, likely_first); });
   }
   // Either way the CTA has seen its own barriers ready. A cluster's two must see each other's.

@@ -18,8 +18,8 @@ namespace pagewarp::gpu::fwd {
 
 PAGEWARP_DEVICE bool waits_for_shared_tiles(const Problem&, const Sequence&) { return false; }
 
-/// `Batch` is a `Problem`, or `OwnKeys`.
-template <class Batch>
+/// `Batch` is a `Problem`, or `OwnKeys`. Only MLA has the code for `WholeSequences`.
+template <class Batch, bool kTriesWholeSequences = false>
 class RangeFinder {
  public:
   PAGEWARP_DEVICE RangeFinder(const Batch& problem, const Schedule& schedule, WorkQueue& queue)
@@ -64,6 +64,9 @@ class RangeFinder {
       const StreamKRange range =
           StreamKRange::of(schedule_, batch.stream_k_blocks, stream_k_clusters, cluster_index());
       if (threadIdx.x == 0) queue_.range.stream_k_clusters = stream_k_clusters;
+      if constexpr (kTriesWholeSequences) {
+        if (keep_whole(sequence, own.stream_k_blocks, batch.stream_k_blocks)) return sequence;
+      }
       const int64_t own_start = start + sums.before.stream_k_blocks;
       if (!range.empty() && own_start <= range.begin &&
           range.begin < own_start + own.stream_k_blocks) {
@@ -77,6 +80,18 @@ class RangeFinder {
       first = hint_is_late ? 0 : first + blockDim.x;
       start = hint_is_late ? 0 : start + sums.total.stream_k_blocks;
     }
+  }
+
+  /// Opens the range of a whole sequence, if all threads find theirs short enough.
+  PAGEWARP_DEVICE bool keep_whole(const Sequence& sequence, int64_t blocks, int64_t total) {
+    if (!WholeSequences::fit(schedule_, sequences_)) return false;
+    const int rows = sequence.used_rows(problem_);
+    if (!__syncthreads_and(WholeSequences::is_in_time(schedule_, total, blocks, rows)))
+      return false;
+    const StreamKRange range = WholeSequences::range(schedule_, blocks, cluster_index());
+    if (range.index == threadIdx.x && !range.empty()) open_range(range, range.index, sequence, 0);
+    __syncthreads();
+    return true;
   }
 
   PAGEWARP_DEVICE void open_range(const StreamKRange& range, int index, const Sequence& sequence,

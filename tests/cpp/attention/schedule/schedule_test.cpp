@@ -64,6 +64,28 @@ TEST(Schedule, OnlyAFewStreamKBlocksGetFewerRangesToSpareTheMerge) {
   EXPECT_EQ(quota(125), 1);
 }
 
+TEST(Schedule, SequencesStayWholeWhereSplitsWouldEndLater) {
+  Problem problem;
+  problem.k.heads = 1;
+  const auto schedule_with = [&](int saturating_clusters) {
+    return make_schedule(problem,
+                         {.rows = 64, .keys = 64, .saturating_clusters = saturating_clusters}, 128);
+  };
+  const Schedule schedule = schedule_with(75);
+  EXPECT_TRUE(WholeSequences::fit(schedule, 128));
+  EXPECT_FALSE(WholeSequences::fit(schedule, 129));
+  EXPECT_FALSE(WholeSequences::fit(schedule_with(0), 1));
+
+  const auto stays_whole = [](const Schedule& on, int64_t sequences, int blocks, int rows) {
+    return WholeSequences::is_in_time(on, sequences * blocks, blocks, rows);
+  };
+  EXPECT_TRUE(stays_whole(schedule, 96, 1000, 16));
+  EXPECT_TRUE(stays_whole(schedule, 64, 32, 64));
+  EXPECT_FALSE(stays_whole(schedule, 64, 64, 32));  // Too few SMs would read for too long.
+  EXPECT_FALSE(stays_whole(schedule_with(108), 64, 32, 64));
+  EXPECT_FALSE(stays_whole(schedule, 1, 4, 64));
+}
+
 // The workspace is sized without the hint.
 TEST(Schedule, NoHintAsksForMoreStates) {
   constexpr int kQueries = 256;

@@ -22,7 +22,7 @@ namespace {
 
 using test::Random;
 
-constexpr Hardware kH100{.sms = 132, .l2_bytes = 50 << 20};
+constexpr Hardware kH100{.sms = 132, .l2_bytes = 50 << 20, .hbm_gb_per_s = 3352};
 constexpr int kDense = 0;
 constexpr int kMlaDim = 576;
 
@@ -319,6 +319,18 @@ TEST(AttentionChoice, AMixedBatchOpensBothRoutes) {
       {{.batch = 2, .prompt = 8192},
        "plain 128/128 192x64 | tma 16 | 66x2 | 1 | both 132 | kernel"},
   });
+}
+
+TEST(AttentionChoice, OnlyALargeMlaBatchMayKeepItsSequencesWhole) {
+  const auto saturating = [](const Step& step) {
+    return choose(problem_of(step), kH100, step.sm_margin, step.submission)
+        .schedule.tiling.saturating_clusters;
+  };
+  EXPECT_EQ(saturating({.batch = 38, .kv_heads = 1, .dim = kMlaDim}), 75);
+  EXPECT_EQ(saturating({.batch = 37, .kv_heads = 1, .dim = kMlaDim}), 0);
+  EXPECT_EQ(saturating({.batch = 4, .kv_heads = 1, .dim = kMlaDim, .sm_margin = 124}), 8);
+  EXPECT_EQ(saturating({.batch = 64, .kv_heads = 1, .dim = kMlaDim, .batch_invariant = true}), 0);
+  EXPECT_EQ(saturating({.batch = 64}), 0);
 }
 
 TEST(AttentionChoice, MlaFormsClustersFromTwoTilesOn) {

@@ -20,6 +20,27 @@ def test_decoding(device, heads, rows, form):
     )
 
 
+# On 8 SMs each of these sequences gets one, unless the last is long or there are more of them.
+LIKE = (1, 700), (1, 641), (0, 90), (1, 0), (2, 690), (1, 660), (1, 650)
+WHOLE = {
+    "like": {"lengths": LIKE},
+    "one-long": {"lengths": (*LIKE, (1, 3000))},
+    "too-many": {"lengths": LIKE * 2},
+    "padded": {"lengths": LIKE, "queries": "dense", "spare": 3},
+    "wrong-hint": {"lengths": (*LIKE, (5, 300))},
+    "window": {"lengths": (*LIKE, (1, 3000)), "window": (600, 0), "left_pad": 21},
+    "two-kv-heads": {"lengths": LIKE[:4], "heads": (64, 2)},
+    "all-sms": {"lengths": tuple((1, 500 + n) for n in range(96)), "sm_margin": 0},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WHOLE)
+def test_sequences_of_like_lengths(name):
+    options = {"heads": (32, 1), "keys": 64, "max_seqlen_q": 2, "sm_margin": 124} | WHOLE[name]
+    check(case_of("latent", **options), "cuda")
+
+
 @pytest.mark.parametrize("form", ["slices", "separate"])
 @pytest.mark.parametrize("keys", [1, 16, 64, 100, "dense", "packed"])
 def test_layouts(device, keys, form):
