@@ -411,7 +411,7 @@ TEST(AttentionChoice, TheQueueNeedsNoMergesWhereNoTileCanBeSplit) {
       {{.queries = 2048, .max_keys = 2048},
        "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue | kernel"},
       {{.queries = 2048, .max_keys = 3072},
-       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue 264 | kernel"},
+       "plain 128/128 192x64 | tma 16 | 66x2 | 1 | tile_queue 132 | kernel"},
       {{.queries = 4096, .page_size = kDense},
        "plain 128/128 192x64 | tma 64 | 66x2 | 1 | tile_queue | kernel"},
   });
