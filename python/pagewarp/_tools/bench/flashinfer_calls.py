@@ -40,8 +40,9 @@ def variants(flashinfer: ModuleType, batch: Batch) -> dict[str, Variant]:
 def _decoders(calls: "_Calls", batch: Batch) -> dict[str, Variant]:
     load = batch.load
     found: dict[str, Variant] = {"decode": calls.decode}
-    for name, keys in () if load.uniform else SPLIT_KEYS.items():
-        found[f"decode-split{name}"] = partial(calls.decode, fixed_split_size=load.pages(keys))
+    if not load.uniform:
+        for name, keys in SPLIT_KEYS.items():
+            found[f"decode-split{name}"] = partial(calls.decode, fixed_split_size=load.pages(keys))
     is_plain = load.max_queries == 1 and load.dim == 128 and not load.fp8
     if is_plain and load.heads // load.kv_heads in SCALAR_GROUPS:
         found["decode-no-tc"] = partial(calls.decode, tensor_cores=False)

@@ -408,6 +408,8 @@ TEST(AttentionChoice, TheQueueNeedsNoMergesWhereNoTileCanBeSplit) {
       {{.batch = 1, .queries = 2048, .max_keys = 2048},
        "plain 128/128 128x128 | tma 16 | 66x2 | 1 | tile_queue | kernel"},
       // Tall tiles reach the limit with as many keys as the others.
+      {{.queries = 1024, .max_keys = 1024},
+       "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue | kernel"},
       {{.queries = 2048, .max_keys = 2048},
        "plain 128/128 192x64 | tma 16 | 132x1 | 8 | tile_queue | kernel"},
       {{.queries = 2048, .max_keys = 3072},

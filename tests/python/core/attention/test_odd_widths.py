@@ -12,6 +12,7 @@ from support.flex_cases import COMPANY, FEATURES, RAGGED, each_kernel, each_widt
 from support.memory import FP8, Guarded, int32, randn, same_bits
 
 PAGED = Case(RAGGED, widths=(59, 35), keys=16, spare=1)
+LONG = ((600, 1100),) * 3
 
 
 def padded(tensor):
@@ -44,14 +45,9 @@ CASES = {
     "halves": {"strides": "halves"},
     "decode": {"lengths": ((1, 5000), (1, 0), (1, 129)), "queries": "dense", "spare": 0},
     # Several blocks at a tile's left edge are partly hidden.
-    **{
-        f"long-{name}": {"lengths": ((600, 1100),) * 3, **options}
-        for name, options in {
-            "window": {"window": (350, 200)},
-            "sliding": {"window": (400, -1), "causal": True},
-            "chunk": {"chunk": 650},
-        }.items()
-    },
+    "long-window": {"lengths": LONG, "window": (350, 200)},
+    "long-sliding": {"lengths": LONG, "window": (400, -1), "causal": True},
+    "long-chunk": {"lengths": LONG, "chunk": 650},
     "splits": {"lengths": ((90, 9000), (60, 60))},
     "would-be-tall": {"lengths": ((700, 700),), "sm_margin": 129, **FEATURES["intervals"]},
     "batch-invariant": {"batch_invariant": True, "lengths": ((1, 3000), (200, 700))},
