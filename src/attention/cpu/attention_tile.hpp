@@ -91,16 +91,21 @@ class AttentionTile {
   }
 
   void attend(KeySource auto& source) {
-    if (rows_ == 0) return;
+    if (rows_ > 0) run_on(Machine{}, [&](Machine) { attend_blocks(source); });
+  }
+
+  void attend_blocks(KeySource auto& source) {
     softmax_.start(padded_rows());
     std::fill(output().row(0), output().row(rows_), 0.F);
     while (const int keys = source.advance()) {
-      compute_logits(source, keys);
+      load_block(source, Operand::keys, keys);
+      set_logits(keys);
+      load_block(source, Operand::values, keys);
+      if (problem_.is_latent()) add_latent_logits(keys);
       if (problem_.softcap > 0) cap_logits(keys);
       source.mask(logits());
       softmax_.update(logits(), keys, padded_rows());
       if constexpr (requires { source.drop(logits()); }) source.drop(logits());
-      if (!problem_.is_latent()) load_block(source, Operand::values, keys);
       add_values(keys);
     }
     if (problem_.v_descale.data != nullptr) scale_output(factor(problem_.v_descale));
@@ -120,40 +125,43 @@ class AttentionTile {
   }
 
   /// Copying costs little beside the products, and leaves them one layout and one type to read.
-  Tile load_block(const KeySource auto& source, Operand operand, int keys) const {
+  void load_block(const KeySource auto& source, Operand operand, int keys) const {
     const int width = width_of(operand);
     const Tile tile = block_tile(width);
     for (int key = 0; key < keys; ++key) {
       source.read(operand, key, tile.row(key));
       std::fill(tile.row(key) + width, tile.row(key) + round_up(width, kLanes), 0.F);
     }
-    return tile;
   }
 
   /// The scale is applied here and not inside the exponential: fused with the subtraction of the
   /// maximum, it would leave a rounding error that overflows the exponential for huge logits.
-  void compute_logits(const KeySource auto& source, int keys) const {
-    const float q_scale = problem_.scale * factor(problem_.q_descale);
+  void set_logits(int keys) const {
     multiply_block(
-        source, Operand::keys, keys, queries(),
-        [tile = logits(), scale = q_scale * factor(problem_.k_descale)](
-            int key, int row, Floats dots) { V::store(tile.row(key) + row, dots * scale); });
-    if (!problem_.is_latent()) return;
-    const Descale& descale = problem_.keys_hold_values ? problem_.k_descale : problem_.v_descale;
-    // This leaves the values in the block, for `add_values`.
-    multiply_block(
-        source, Operand::values, keys, latent_queries(),
-        [tile = logits(), scale = q_scale * factor(descale)](int key, int row, Floats dots) {
-          float* slot = tile.row(key) + row;
-          V::store(slot, V::load(slot) + dots * scale);
+        Operand::keys, keys, queries(),
+        [tile = logits(), scale = logit_scale(problem_.k_descale)](int key, int row, Floats dots) {
+          V::store(tile.row(key) + row, dots * scale);
         });
   }
 
+  void add_latent_logits(int keys) const {
+    const Descale& descale = problem_.keys_hold_values ? problem_.k_descale : problem_.v_descale;
+    multiply_block(Operand::values, keys, latent_queries(),
+                   [tile = logits(), scale = logit_scale(descale)](int key, int row, Floats dots) {
+                     float* slot = tile.row(key) + row;
+                     V::store(slot, V::load(slot) + dots * scale);
+                   });
+  }
+
+  float logit_scale(const Descale& descale) const {
+    return problem_.scale * factor(problem_.q_descale) * factor(descale);
+  }
+
   template <class Finish>
-  void multiply_block(const KeySource auto& source, Operand operand, int keys, Tile columns,
-                      Finish finish) const {
-    multiply<Machine>(as_stored(load_block(source, operand, keys)), columns,
-                      {.rows = keys, .columns = padded_rows(), .depth = width_of(operand)}, finish);
+  void multiply_block(Operand operand, int keys, Tile columns, Finish finish) const {
+    const int width = width_of(operand);
+    multiply<Machine>(as_stored(block_tile(width)), columns,
+                      {.rows = keys, .columns = padded_rows(), .depth = width}, finish);
   }
 
   void cap_logits(int keys) const {

@@ -16,38 +16,42 @@ struct Machine {
   static constexpr int kRegisters = Registers;
 };
 
-namespace detail {
+using Baseline = Machine<4, 16>;
+using Avx2 = Machine<8, 16>;
+using Avx512 = Machine<16, 32>;
 
-// Flattening inlines all that the body calls, which is how it comes to be compiled for the target.
-// Unlike a file built with -mavx2, this leaves the linker no AVX copy of a shared inline function.
+/// Calls `body(machine)`, compiled for that machine.
+///
+/// Flattening inlines all that the body calls, which is how it comes to be compiled for the target.
+/// Unlike a file built with -mavx2, this leaves the linker no AVX copy of a shared inline function.
+/// Only a further `run_on` is not inlined, so a long routine that has one is compiled just once.
 template <class Body>
-[[gnu::flatten]] void run_baseline(const Body& body) {
-  body(Machine<4, 16>{});
+[[gnu::flatten, gnu::noinline]] void run_on(Baseline machine, const Body& body) {
+  body(machine);
 }
 
 #ifdef __x86_64__
 template <class Body>
-[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(const Body& body) {
-  body(Machine<8, 16>{});
+[[gnu::flatten, gnu::noinline, gnu::target("avx2,fma")]] void run_on(Avx2 machine,
+                                                                     const Body& body) {
+  body(machine);
 }
 
 template <class Body>
-[[gnu::flatten, gnu::target("avx2,fma,avx512f,avx512vl,avx512bw,avx512dq")]] void run_avx512(
-    const Body& body) {
-  body(Machine<16, 32>{});
+[[gnu::flatten, gnu::noinline, gnu::target("avx2,fma,avx512f,avx512vl,avx512bw,avx512dq")]] void
+run_on(Avx512 machine, const Body& body) {
+  body(machine);
 }
 #endif
 
-}  // namespace detail
-
-/// Calls `body(Machine<...>{})`, compiled for `set`, which the processor must have.
+/// The same for the machine of `set`, which the processor must have.
 template <class Body>
 void run_with([[maybe_unused]] InstructionSet set, const Body& body) {
 #ifdef __x86_64__
-  if (set == InstructionSet::avx512) return detail::run_avx512(body);
-  if (set == InstructionSet::avx2) return detail::run_avx2(body);
+  if (set == InstructionSet::avx512) return run_on(Avx512{}, body);
+  if (set == InstructionSet::avx2) return run_on(Avx2{}, body);
 #endif
-  detail::run_baseline(body);
+  run_on(Baseline{}, body);
 }
 
 }  // namespace pagewarp::cpu

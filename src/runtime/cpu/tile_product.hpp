@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "runtime/cpu/instruction_set.hpp"
 #include "runtime/cpu/simd.hpp"
 
 namespace pagewarp::cpu {
@@ -117,7 +118,8 @@ inline constexpr int kSliceTerms = 16;
 
 template <class Machine, int kSlice = kSliceTerms, class Finish>
 void multiply(LeftOperand a, Tile b, ProductShape shape, Finish finish) {
-  TileProduct<Machine, kSlice, Finish>(a, b, shape, finish).run();
+  run_on(Machine{},
+         [&](Machine) { TileProduct<Machine, kSlice, Finish>(a, b, shape, finish).run(); });
 }
 
 /// The product of one row and one column. The order of its sum is fixed.
