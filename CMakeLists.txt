@@ -12,6 +12,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 
 include(GNUInstallDirs)
+include(cmake/BuildTime.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/TargetDefaults.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -28,6 +29,7 @@ target_include_directories(pagewarp_device INTERFACE
 # Compiled once. The shared library, the Python module and the tests each link these objects.
 add_library(pagewarp_core OBJECT)
 pagewarp_target_defaults(pagewarp_core)
+pagewarp_precompile_standard_headers(pagewarp_core)
 target_include_directories(pagewarp_core PUBLIC src)
 target_link_libraries(pagewarp_core PUBLIC pagewarp::device OpenMP::OpenMP_CXX)
 if(PAGEWARP_CUDA)

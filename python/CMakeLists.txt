@@ -32,6 +32,7 @@ add_library(pagewarp_torch MODULE
   binding/sparse_attention.cpp
   binding/tensors.cpp)
 pagewarp_target_defaults(pagewarp_torch)
+pagewarp_precompile_standard_headers(pagewarp_torch)
 target_include_directories(pagewarp_torch SYSTEM PRIVATE "${torch_root}/include")
 target_compile_definitions(pagewarp_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(pagewarp_torch PRIVATE pagewarp_core "${torch_root}/lib/libtorch_cpu.so"

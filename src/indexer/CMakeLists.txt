@@ -5,10 +5,10 @@ target_sources(pagewarp_core PRIVATE
   select_keys.cpp
   validate.cpp)
 if(PAGEWARP_CUDA)
-  target_sources(pagewarp_core PRIVATE
+  target_sources(pagewarp_core PRIVATE sm90/select_keys.cpp)
+  pagewarp_compile_together(indexer
     sm90/queries.cu
     sm90/scores/kernel.cu
-    sm90/select_keys.cpp
     sm90/top_k/kernel.cu)
 endif()
 

@@ -14,11 +14,12 @@ target_sources(pagewarp_core PRIVATE
 if(PAGEWARP_CUDA)
   target_sources(pagewarp_core PRIVATE
     sm90/backward.cpp
+    sm90/moe.cpp
+    sm90/packed_product.cpp)
+  pagewarp_compile_together(experts
     sm90/combine.cu
     sm90/dispatched.cu
-    sm90/moe.cpp
     sm90/pack.cu
-    sm90/packed_product.cpp
     sm90/reductions.cu
     sm90/routing.cu
     sm90/streaming/kernel.cu

@@ -9,17 +9,17 @@
 namespace pagewarp::experts {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kBatch = 8;  ///< Choices whose loads wait for memory together.
+constexpr int kCombineThreads = 128;
+constexpr int kChoiceBatch = 8;  ///< Choices whose loads wait for memory together.
 
-struct Params {
+struct CombineParams {
   Problem problem;
   Rows results;
   const int* place_of;
   bool has_margin;
 
   PAGEWARP_HOST_DEVICE int ctas_per_token() const {
-    return ceil_div(problem.hidden(), kThreads * kVectorFeatures);
+    return ceil_div(problem.hidden(), kCombineThreads * kVectorFeatures);
   }
 
   /// Of the results, or -1.
@@ -32,17 +32,18 @@ struct Params {
 /// Each lane reads one choice, and passes it on to the others. The product before this launch had
 /// waited for the routing when it let this one start, so only the results need waiting for.
 template <class T>
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kCombineThreads)
+    combine_kernel(const __grid_constant__ CombineParams params) {
   gpu::allow_next_grid_unless(params.has_margin);
   ptx::fence_acquire_gpu();
   const Problem& problem = params.problem;
   const int token = blockIdx.x / params.ctas_per_token();
-  const int vector = blockIdx.x % params.ctas_per_token() * kThreads + threadIdx.x;
+  const int vector = blockIdx.x % params.ctas_per_token() * kCombineThreads + threadIdx.x;
   const bool is_live = vector * kVectorFeatures < problem.hidden();
 
   Vector sums;
-  for (int first = 0; first < problem.top_k; first += kBatch) {
-    const int choice = first + lane_index() % kBatch;
+  for (int first = 0; first < problem.top_k; first += kChoiceBatch) {
+    const int choice = first + lane_index() % kChoiceBatch;
     int own_row = -1;
     float own_weight = 1;
     if (choice < problem.top_k) {
@@ -52,14 +53,14 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
     if (own_row < 0) own_weight = 0;  // It may be NaN.
     ptx::wait_for_earlier_grids();
 
-    uint4 results[kBatch];
+    uint4 results[kChoiceBatch];
     PAGEWARP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kChoiceBatch; ++i) {
       const int row = __shfl_sync(kWholeWarp, own_row, i);
       results[i] = is_live && row >= 0 ? __ldcs(vectors_of(params.results, row) + vector) : uint4{};
     }
     PAGEWARP_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kChoiceBatch; ++i) {
       sums.add(__shfl_sync(kWholeWarp, own_weight, i), Vector::unpack<T>(results[i]));
     }
   }
@@ -70,10 +71,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 
 void launch_combine(const Problem& problem, const Rows& results, const int* place_of,
                     const Site& site) {
-  const Params params{problem, results, place_of, site.has_margin};
+  const CombineParams params{problem, results, place_of, site.has_margin};
   gpu::launch_dependent(
       problem.dtype == DType::bfloat16 ? combine_kernel<__nv_bfloat16> : combine_kernel<__half>,
-      {.ctas = problem.tokens * params.ctas_per_token(), .threads = kThreads}, site.stream, params);
+      {.ctas = problem.tokens * params.ctas_per_token(), .threads = kCombineThreads}, site.stream,
+      params);
 }
 
 }  // namespace pagewarp::experts

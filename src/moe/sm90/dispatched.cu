@@ -6,9 +6,9 @@
 namespace pagewarp::experts {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kDispatchWarps = 16;
 
-struct Params {
+struct DispatchParams {
   ProductProblem problem;
   Routing routing;
   int* ids;
@@ -31,8 +31,8 @@ PAGEWARP_DEVICE void clamp_ends(const ProductProblem& problem, int* ends) {
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpThreads)
-    dispatched_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kDispatchWarps* kWarpThreads)
+    dispatched_kernel(const __grid_constant__ DispatchParams params) {
   __shared__ int ends[kMaxExperts];
   const ProductProblem& problem = params.problem;
   gpu::allow_next_grid_unless(params.has_margin);
@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
       params.routing.offsets[i] = i == 0 ? 0 : ends[i - 1];
     }
   }
-  for (int row = blockIdx.x * kWarps + warp_index(); row < problem.rows;
-       row += gridDim.x * kWarps) {
+  for (int row = blockIdx.x * kDispatchWarps + warp_index(); row < problem.rows;
+       row += gridDim.x * kDispatchWarps) {
     if (params.ids != nullptr) {
       int ended = 0;
       for (int i = lane_index(); i < problem.experts; i += kWarpThreads) ended += ends[i] <= row;
@@ -69,10 +69,11 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
 void launch_dispatched(const ProductProblem& problem, const Routing& routing, int* ids,
                        const Activations& quantised, const Site& site) {
   constexpr int kCtasPerSm = 4;
-  gpu::launch_dependent(dispatched_kernel,
-                        {.ctas = lesser(ceil_div(problem.rows, kWarps), kCtasPerSm * site.sms),
-                         .threads = kWarps * kWarpThreads},
-                        site.stream, Params{problem, routing, ids, quantised, site.has_margin});
+  gpu::launch_dependent(
+      dispatched_kernel,
+      {.ctas = lesser(ceil_div(problem.rows, kDispatchWarps), kCtasPerSm * site.sms),
+       .threads = kDispatchWarps * kWarpThreads},
+      site.stream, DispatchParams{problem, routing, ids, quantised, site.has_margin});
 }
 
 }  // namespace pagewarp::experts

@@ -10,8 +10,8 @@
 namespace pagewarp::experts {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpThreads;
+constexpr int kReductionWarps = 8;
+constexpr int kReductionThreads = kReductionWarps * kWarpThreads;
 
 /// Contiguous numbers that are float32, or of the tokens' type.
 struct Gradient {
@@ -30,13 +30,13 @@ struct Gradient {
 
 /// A quad has a route.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kReductionThreads)
     routing_weight_kernel(const __grid_constant__ BackwardProblem backward, const int* place_of,
                           const tiled::GateBackward gate, bool has_margin) {
   gpu::allow_next_grid_unless(has_margin);
   ptx::wait_for_earlier_grids();
   const Problem& problem = backward.forward;
-  const int route = (blockIdx.x * kThreads + threadIdx.x) / kQuadThreads;
+  const int route = (blockIdx.x * kReductionThreads + threadIdx.x) / kQuadThreads;
   const int own = threadIdx.x % kQuadThreads;
   const int64_t place = route < problem.routes() ? place_of[route] : -1;
 
@@ -64,21 +64,21 @@ __global__ void __launch_bounds__(kThreads)
 /// The sum of an expert's rows, which are gathered and weighted if `routing` has the arrays. A CTA
 /// has an expert and 256 features, and its warps take the places in turn.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kReductionThreads)
     bias_kernel(const Rows rows, int width, const Routing routing, const Gradient gradient,
                 bool has_margin) {
-  __shared__ float partial_sums[kWarps][kThreads];
+  __shared__ float partial_sums[kReductionWarps][kReductionThreads];
   gpu::allow_next_grid_unless(has_margin);
   ptx::wait_for_earlier_grids();
-  const int expert = blockIdx.x / ceil_div(width, kThreads);
-  const int first_feature = blockIdx.x % ceil_div(width, kThreads) * kThreads;
+  const int expert = blockIdx.x / ceil_div(width, kReductionThreads);
+  const int first_feature = blockIdx.x % ceil_div(width, kReductionThreads) * kReductionThreads;
   const int own_feature = lane_index() * kVectorFeatures;
   const int vector = lesser(first_feature + own_feature, width - 1) / kVectorFeatures;
 
   Vector sums;
   const int end = routing.offsets[expert + 1];
 #pragma unroll 4
-  for (int place = routing.offsets[expert] + warp_index(); place < end; place += kWarps) {
+  for (int place = routing.offsets[expert] + warp_index(); place < end; place += kReductionWarps) {
     const int row = routing.token_at != nullptr ? routing.token_at[place] : place;
     sums.add(routing.weight_at != nullptr ? routing.weight_at[place] : 1,
              Vector::unpack<T>(vectors_of(rows, row)[vector]));
@@ -100,20 +100,20 @@ void launch_for(const BackwardProblem& backward, const Routing& routing,
                 const tiled::GateBackward& gate, const Site& site) {
   const Problem& problem = backward.forward;
   if (backward.d_weights != nullptr) {
-    gpu::launch_dependent(
-        routing_weight_kernel<T>,
-        {.ctas = ceil_div(problem.routes() * kQuadThreads, kThreads), .threads = kThreads},
-        site.stream, backward, routing.place_of, gate, site.has_margin);
+    gpu::launch_dependent(routing_weight_kernel<T>,
+                          {.ctas = ceil_div(problem.routes() * kQuadThreads, kReductionThreads),
+                           .threads = kReductionThreads},
+                          site.stream, backward, routing.place_of, gate, site.has_margin);
   }
   const auto sum_rows = [&](void* gradient, const Matrices& weights, const Rows& rows,
                             const Routing& order) {
     if (gradient == nullptr) return;
     const int width = kHalves * weights.half_rows;
-    gpu::launch_dependent(
-        bias_kernel<T>,
-        {.ctas = problem.choices.experts * ceil_div(width, kThreads), .threads = kThreads},
-        site.stream, rows, width, order, Gradient{gradient, weights.bias.is_float32},
-        site.has_margin);
+    gpu::launch_dependent(bias_kernel<T>,
+                          {.ctas = problem.choices.experts * ceil_div(width, kReductionThreads),
+                           .threads = kReductionThreads},
+                          site.stream, rows, width, order,
+                          Gradient{gradient, weights.bias.is_float32}, site.has_margin);
   };
   sum_rows(backward.d_gate_up_bias, problem.gate_up, gate.d_preactivation,
            {.offsets = routing.offsets});

@@ -8,9 +8,9 @@
 namespace pagewarp::gpu {
 namespace {
 
-constexpr int kMaxThreads = kMaxSummingWarps * kWarpThreads;
+constexpr int kMaxHintThreads = kMaxSummingWarps * kWarpThreads;
 
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxHintThreads)
     find_start_hints(const __grid_constant__ Problem problem, int32_t* hints) {
   __shared__ CtaSums<int64_t> lengths;
   ptx::wait_for_earlier_grids();

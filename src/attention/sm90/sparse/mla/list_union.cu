@@ -11,8 +11,8 @@
 namespace pagewarp::gpu::fwd::sparse::mla {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kOwnEntries = kMaxUnionEntries / kThreads;
+constexpr int kUnionThreads = 1024;
+constexpr int kOwnEntries = kMaxUnionEntries / kUnionThreads;
 constexpr int kMaxPlaces = 2 * kMaxUnionEntries;
 constexpr int kNone = -1;
 
@@ -33,7 +33,7 @@ struct UnionParams {
 class SlotTable {
  public:
   PAGEWARP_DEVICE void clear(int bits) {
-    for (int i = threadIdx.x; i < (1 << bits) / 4; i += kThreads) {
+    for (int i = threadIdx.x; i < (1 << bits) / 4; i += kUnionThreads) {
       reinterpret_cast<int4*>(slots_)[i] = {kNone, kNone, kNone, kNone};
       tokens_[i] = 0;
     }
@@ -76,8 +76,8 @@ struct Worker {
   int first;
 
   PAGEWARP_DEVICE explicit Worker(int tile_tokens)
-      : token(fresh_thread_index() * tile_tokens / kThreads),
-        stride(uniform(kThreads / tile_tokens)),
+      : token(fresh_thread_index() * tile_tokens / kUnionThreads),
+        stride(uniform(kUnionThreads / tile_tokens)),
         first(fresh_thread_index() - token * stride) {}
 
   PAGEWARP_DEVICE int entry(int i) const { return first + i * stride; }
@@ -125,7 +125,7 @@ PAGEWARP_DEVICE int unite(const Source& source, KeyList list, Worker worker, Uni
 
 /// Transposes the entries' tokens into the tokens' masks, half a block at a time.
 PAGEWARP_DEVICE void write_masks(const uint8_t* listed_by, int size, BlockMasks* masks) {
-  for (int key = threadIdx.x; key < ceil_div(size, kBlockKeys) * kBlockKeys; key += kThreads) {
+  for (int key = threadIdx.x; key < ceil_div(size, kBlockKeys) * kBlockKeys; key += kUnionThreads) {
     const int tokens = key < size ? listed_by[key] : 0;
     uint32_t own = 0;  // Lane i keeps token i's.
     PAGEWARP_UNROLL
@@ -139,7 +139,7 @@ PAGEWARP_DEVICE void write_masks(const uint8_t* listed_by, int size, BlockMasks*
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kUnionThreads, 1)
     list_union_kernel(const __grid_constant__ UnionParams params) {
   auto& shared = shared_memory<UnionMemory>();
   const ListUnions& unions = params.unions;
@@ -178,7 +178,7 @@ void launch_unions(const Call& call, const std::array<SlotLists, 2>& sources,
   };
   const auto tokens = static_cast<int>(call.problem.q.tokens());
   launch_with_shared<list_union_kernel, UnionMemory>(
-      {.ctas = lesser(ceil_div(tokens, tile_tokens), call.sms), .threads = kThreads},
+      {.ctas = lesser(ceil_div(tokens, tile_tokens), call.sms), .threads = kUnionThreads},
       UnionParams{
           {source(sources[0]), source(sources[1])}, unions, tokens, tile_tokens, call.has_margin},
       call.stream);
