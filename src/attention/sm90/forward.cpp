@@ -18,7 +18,7 @@ void attend(const fwd::Call& call, const CacheWrite& write) {
   const Cascade cascade = cascade_for(call.problem, call.choice);
   if (call.choice.kernel == Kernel::single) {
     single::launch(call, write);
-  } else if (call.problem.fp8_queries) {
+  } else if (call.problem.fp8_cache && !call.problem.is_latent()) {
     decodes ? decode::launch_float8(call, cascade) : general::launch_float8(call);
   } else if (call.problem.is_flex()) {
     call.problem.dtype == DType::bfloat16 ? general::launch_flex_bfloat16(call)

@@ -106,7 +106,7 @@ void attend_blocks(const Problem& problem, const BlockLists& blocks, const Launc
       .blocks = ceil_div(blocks.lists.top * blocks.block_size, block_keys),
       .ctas = usable_sms(launch) * (launch.sm_margin > 0 ? 1 : gqa::kCtasPerSm)};
   const auto wide = problem.dtype == DType::bfloat16 ? gqa::launch_bfloat16 : gqa::launch_float16;
-  const auto run = problem.fp8_queries ? gqa::launch_float8 : wide;
+  const auto run = problem.fp8_cache ? gqa::launch_float8 : wide;
   WorkspaceCutter cutter(launch.workspace);
   attend_and_merge(problem, tiling, take_states(cutter, problem, tiling), launch,
                    [&](const Call& call) { run(call, blocks); });

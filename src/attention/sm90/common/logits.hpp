@@ -12,7 +12,7 @@ namespace pagewarp::gpu {
 struct LogitMap {
   enum class Shape {
     none,    ///< The score as it is.
-    linear,  ///< For a scale of 0 or less.
+    linear,  ///< For a scale of 0 or less, or one that differs between rows.
     tanh,    ///< For a softcap.
   };
 

@@ -132,7 +132,9 @@ PAGEWARP_DEVICE void write_rows(const Problem& problem, const WorkItem& item, in
   for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
     PAGEWARP_UNROLL
     for (int r = 0; r < kRowsPerThread; ++r) {
-      const uint4 rounded = rounded_run<T>(output, r, run, factors.of[r]);
+      const uint4 rounded = rounded_run(output, r, run, [&](float low, float high) {
+        return pack_as<T>(problem.dtype, low * factors.of[r], high * factors.of[r]);
+      });
       // An empty row is stored as zeros, since a NaN among its sums would survive the factor.
       const bool inside = run * kRunWidth < widths[r];
       ptx::store_if(inside && factors.of[r] != 0, runs[r] + run, rounded);

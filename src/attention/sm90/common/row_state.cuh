@@ -10,6 +10,7 @@
 
 #include "attention/problem/problem.hpp"
 #include "attention/schedule/schedule.hpp"
+#include "attention/sm90/common/either_16.cuh"
 #include "pagewarp/device/ptx.cuh"
 
 namespace pagewarp::gpu {
@@ -87,7 +88,7 @@ template <class T>
 PAGEWARP_DEVICE float sink_of(const Problem& problem, int head) {
   return problem.sinks_dtype == DType::float32
              ? static_cast<const float*>(problem.sinks)[head]
-             : static_cast<float>(static_cast<const T*>(problem.sinks)[head]);
+             : to_float(problem.dtype, static_cast<const T*>(problem.sinks)[head]);
 }
 
 struct RowResult {

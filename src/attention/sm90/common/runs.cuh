@@ -9,16 +9,16 @@ namespace pagewarp::gpu {
 
 inline constexpr int kRunWidth = 8;  ///< Elements in a run.
 
-/// Scales and rounds the four runs from `first` on of this thread's row `r`, and gives one to each
-/// lane of the quad.
-template <class T, int kWidth>
-PAGEWARP_DEVICE uint4 rounded_run(const Accumulator<kWidth>& sums, int r, int first, float factor) {
-  static_assert(sizeof(T) * kRunWidth == sizeof(uint4) && kWidth % (kQuadThreads * kRunWidth) == 0);
+/// Rounds the four runs from `first` on of this thread's row `r`, by `pack(low, high)`, and gives
+/// one to each lane of the quad.
+template <int kWidth, class Pack>
+PAGEWARP_DEVICE uint4 rounded_run(const Accumulator<kWidth>& sums, int r, int first, Pack pack) {
+  static_assert(kWidth % (kQuadThreads * kRunWidth) == 0);
   uint32_t words[kQuadThreads];
   PAGEWARP_UNROLL
   for (int i = 0; i < kQuadThreads; ++i) {
     const int c = 2 * (first + i);
-    words[i] = ptx::pack<T>(sums(r, c) * factor, sums(r, c + 1) * factor);
+    words[i] = pack(sums(r, c), sums(r, c + 1));
   }
   quad_transpose(words);
   return {words[0], words[1], words[2], words[3]};
@@ -30,10 +30,13 @@ template <class T, int kWidth>
 PAGEWARP_DEVICE void store_runs(char* row, int width, const Accumulator<kWidth>& sums, int r,
                                 float factor) {
   const int own = fresh_lane_index() % kQuadThreads;
+  const auto pack = [&](float low, float high) {
+    return ptx::pack<T>(low * factor, high * factor);
+  };
   PAGEWARP_UNROLL
   for (int run = 0; run < kWidth / kRunWidth; run += kQuadThreads) {
     ptx::store_if(run * kRunWidth < width - own * kRunWidth,
-                  reinterpret_cast<uint4*>(row) + own + run, rounded_run<T>(sums, r, run, factor));
+                  reinterpret_cast<uint4*>(row) + own + run, rounded_run(sums, r, run, pack));
   }
 }
 

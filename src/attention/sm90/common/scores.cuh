@@ -6,14 +6,17 @@
 
 #include "attention/schedule/work_item.hpp"
 #include "attention/sm90/common/logits.hpp"
+#include "attention/sm90/common/softmax.cuh"
 #include "pagewarp/device/fragment.cuh"
 
 namespace pagewarp::gpu {
 
+/// `divisors` are what the rows' queries were divided by.
 template <int kKeys>
-PAGEWARP_DEVICE void shape_scores(Accumulator<kKeys>& scores, const LogitMap& map) {
+PAGEWARP_DEVICE void shape_scores(Accumulator<kKeys>& scores, const LogitMap& map,
+                                  PerRow<float> divisors = {1, 1}) {
   PAGEWARP_UNROLL
-  for (int i = 0; i < scores.kValues; ++i) scores.values[i] *= map.inner;
+  for (int i = 0; i < scores.kValues; ++i) scores.values[i] *= map.inner * divisors.of[i / 2 % 2];
   if (map.shape != LogitMap::Shape::tanh) return;
   PAGEWARP_UNROLL
   for (int i = 0; i < scores.kValues; ++i) scores.values[i] = ptx::tanh(scores.values[i]);

@@ -82,7 +82,9 @@ PAGEWARP_DEVICE void finish_columns(const Problem& problem, QueryRow place, int 
   if (column == 0 && problem.lse.data != nullptr)
     problem.lse.at(place.slot, place.head) = result.lse;
   const auto pair = [&](float low, float high) {
-    return result.factor == 0 ? 0 : ptx::pack<T>(low * result.factor, high * result.factor);
+    return result.factor == 0
+               ? 0
+               : pack_as<T>(problem.dtype, low * result.factor, high * result.factor);
   };
   *reinterpret_cast<uint2*>(problem.out.row(place.slot, place.head) + column * sizeof(T)) = {
       pair(part.sums.x, part.sums.y), pair(part.sums.z, part.sums.w)};

@@ -21,17 +21,17 @@ inline constexpr int kThreads = kRoles.threads();
 /// What that leaves each of an SM's 228 KiB, of which CUDA takes 1 KiB a CTA.
 inline constexpr size_t kSharedBytes = (228 / kRoles.ctas_per_sm - 1) * 1024;
 
-template <class Query_, int kShapeIndex>
+/// Over an FP8 cache, one kernel takes queries of any type.
+template <class Stored_, int kShapeIndex>
 struct Config {
   static constexpr Shape kShape = kShapes[kShapeIndex];
   static constexpr bool kFp8Cache = kShape.cache == Cache::fp8;
   static constexpr bool kTallSharedTiles = kShape.has_tall_shared_tiles();
 
-  using Query = Query_;
-  using Stored = std::conditional_t<kFp8Cache, Fp8, Query>;
+  using Stored = Stored_;
   /// Of all that is multiplied. e4m3 widens to float16 in one instruction.
-  using Factor = std::conditional_t<kFp8Cache, __half, Query>;
-  using Out = std::conditional_t<std::is_same_v<Query, Fp8>, __nv_bfloat16, Query>;
+  using Factor = std::conditional_t<kFp8Cache, __half, Stored>;
+  using Out = std::conditional_t<kFp8Cache, Either16, Stored>;
 
   /// A block's keys, and its values, come as `kParts` tiles side by side.
   static constexpr int kPartColumns = lesser(kShape.width, 128);

@@ -64,10 +64,8 @@ PAGEWARP_DEVICE void produce(const CascadeParams& params, KernelMemory<Config, P
     QueryLoader<Config> loader(params.problem, shared);
     queue.for_each(
         [&](const QueuedItem& item) { shared.prefixes.load_queries(params, queue, item, loader); });
-  } else if (warp == 2) {
-    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, queue);
   } else {
-    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline, queue);
+    load_blocks<Config>(params, warp == 2 ? Operand::keys : Operand::values, shared);
   }
 }
 
@@ -143,13 +141,12 @@ void launch_with(const Call& call, const Cascade& cascade) {
       grid_for(call), CascadeParams{make_params<Tile, Tile>(call), cascade, arrivals}, call.stream);
 }
 
-/// Instantiates every row of `kShapes` that takes queries of type `Query`, and launches the chosen
-/// one.
-template <class Query>
+/// Instantiates every row of `kShapes` for a cache of type `Stored`, and launches the chosen one.
+template <class Stored>
 void launch(const Call& call, const Cascade& cascade) {
   with_row<kShapes.size()>(call.choice.shape, [&]<size_t kRow>() {
-    if constexpr (sizeof(Query) == 2 || kShapes[kRow].cache == Cache::fp8) {
-      using Chosen = Config<Query, kRow>;
+    if constexpr ((sizeof(Stored) == 1) == (kShapes[kRow].cache == Cache::fp8)) {
+      using Chosen = Config<Stored, kRow>;
       cascade.tree == nullptr ? launch_with<Chosen, NoPrefixes<Chosen>>(call, cascade)
                               : launch_with<Chosen, FoundPrefixes<Chosen>>(call, cascade);
     }

@@ -1,4 +1,4 @@
-// The decode kernel's entry points, one translation unit for each type of queries.
+// The decode kernel's entry points, one translation unit for each type of cache.
 #pragma once
 
 #include "attention/schedule/cascade.hpp"

@@ -59,7 +59,8 @@ PAGEWARP_DEVICE void write_query(const Params& params, const WorkItem& item, int
   auto* elements = reinterpret_cast<uint16_t*>(problem.out.row(place.slot, place.head));
   for_each_sum<Config>(output, c, [&](float sum, int column) {
     // A NaN among an empty row's sums would survive the factor.
-    const uint32_t rounded = ptx::pack<Out>(result.factor == 0 ? 0 : sum * result.factor, 0);
+    const uint32_t rounded =
+        pack_as<Out>(problem.dtype, result.factor == 0 ? 0 : sum * result.factor, 0);
     ptx::store_if(reserved && column < problem.out.width, elements + column,
                   static_cast<uint16_t>(rounded));
   });

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
+#include "attention/sm90/common/fit_to_float16.cuh"
 #include "attention/sm90/decode/config.cuh"
 #include "attention/sm90/decode/products.cuh"
 #include "attention/sm90/producer/query_rows.cuh"
@@ -18,44 +18,30 @@ struct Run {
   uint32_t pairs[kPairs];
 };
 
-/// Zeros for a null address. FP8 comes back as float16.
-template <class T>
-PAGEWARP_DEVICE Run read_run(const char* address) {
+/// Zeros for a null address. FP8 fills only the first half of the pairs.
+PAGEWARP_DEVICE Run read_run(const char* address, bool is_fp8) {
   const auto* words = reinterpret_cast<const uint4*>(address);
   const uint4 low = address == nullptr ? uint4{} : words[0];
-  if constexpr (std::is_same_v<T, Fp8>) {
-    const uint2 wide[]{ptx::widen<__half>(low.x), ptx::widen<__half>(low.y),
-                       ptx::widen<__half>(low.z), ptx::widen<__half>(low.w)};
-    return {wide[0].x, wide[0].y, wide[1].x, wide[1].y, wide[2].x, wide[2].y, wide[3].x, wide[3].y};
-  } else {
-    const uint4 high = address == nullptr ? uint4{} : words[1];
-    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-  }
+  const uint4 high = address == nullptr || is_fp8 ? uint4{} : words[1];
+  return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
-/// Turns bfloat16 into float16, divided by the power of two that it returns. That brings the row's
-/// largest element, which `kLanes` neighbouring lanes look for, to 2^14. Elements down to 2^-31 of
-/// it stay exact, and smaller ones are below the rounding of a score's sum.
+/// Returns what it divided the row by. `kLanes` neighbouring lanes hold one.
 template <int kLanes>
-PAGEWARP_DEVICE float fit_to_float16(Run& run) {
-  float2 values[Run::kPairs];
-  float largest = 0x1p-100F;
-  PAGEWARP_UNROLL
-  for (int i = 0; i < Run::kPairs; ++i) {
-    values[i] = ptx::unpack<__nv_bfloat16>(run.pairs[i]);
-    largest = fmaxf(largest, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
+PAGEWARP_DEVICE float turn_into_float16(const Problem& problem, Run& run) {
+  if (problem.fp8_queries) {
+    const Run narrow = run;
+    PAGEWARP_UNROLL
+    for (int i = 0; i < Run::kPairs; i += 2) {
+      const uint2 wide = ptx::widen<__half>(narrow.pairs[i / 2]);
+      run.pairs[i] = wide.x;
+      run.pairs[i + 1] = wide.y;
+    }
+    return 1;
   }
-  PAGEWARP_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
-  }
-  constexpr uint32_t kExponentBits = 0x7F800000;
-  const float divisor = __uint_as_float(__float_as_uint(largest) & kExponentBits) * 0x1p-14F;
-  const float factor = ptx::reciprocal(divisor);
-  PAGEWARP_UNROLL
-  for (int i = 0; i < Run::kPairs; ++i) {
-    run.pairs[i] = ptx::pack<__half>(values[i].x * factor, values[i].y * factor);
-  }
+  if (problem.dtype == DType::float16) return 1;
+  const float divisor = fitting_divisor(largest_magnitude<kLanes>(run.pairs));
+  divide_into_float16(run.pairs, divisor);
   return divisor;
 }
 
@@ -65,12 +51,12 @@ inline constexpr int kRowsInHand = 8;
 template <class Config, class QueryOf>
 PAGEWARP_DEVICE void convert_queries(const Problem& problem, QueryOf query_of, int first_row,
                                      typename Config::QueryTile::View tile, QueryScales& scales) {
-  using Query = typename Config::Query;
   constexpr int kLanesPerRow = Config::kShape.width / Run::kColumns;
   constexpr int kRowsPerRound = kWarpThreads / kLanesPerRow;
   constexpr int kRounds = kRowsInHand / kRowsPerRound;
   const int lane = fresh_lane_index();
   const int column = lane % kLanesPerRow * Run::kColumns;
+  const int offset = column * (problem.fp8_queries ? 1 : 2);
   const auto row_in = [&](int round) {
     return first_row + round * kRowsPerRound + lane / kLanesPerRow;
   };
@@ -81,15 +67,13 @@ PAGEWARP_DEVICE void convert_queries(const Problem& problem, QueryOf query_of, i
   for (int round = 0; round < kRounds; ++round) {
     const char* query = query_of(row_in(round));
     const bool live = query != nullptr && column < problem.q.width;
-    runs[round] = read_run<Query>(live ? query + column * sizeof(Query) : nullptr);
+    runs[round] = read_run(live ? query + offset : nullptr, problem.fp8_queries);
   }
 
   PAGEWARP_UNROLL
   for (int round = 0; round < kRounds; ++round) {
     Run& run = runs[round];
-    float divisor = 1;
-    if constexpr (std::is_same_v<Query, __nv_bfloat16>) divisor = fit_to_float16<kLanesPerRow>(run);
-    scales.rows[row_in(round)] = divisor;
+    scales.rows[row_in(round)] = turn_into_float16<kLanesPerRow>(problem, run);
     uint4 halves[2];
     PAGEWARP_UNROLL
     for (int i = 0; i < Run::kPairs; ++i) {

@@ -1,5 +1,6 @@
 // The table of decode kernels. A pass with few query rows runs the first row that serves it, and
-// any other pass the general kernel. Each row is compiled as those of general/shapes.hpp are.
+// any other pass the general kernel. Each row is compiled once for each type that its cache may
+// have.
 #pragma once
 
 #include <array>

@@ -16,6 +16,7 @@
 
 namespace pagewarp::gpu::fwd::general {
 
+/// `Query` is as the score product reads it. For `Form::fp8`, float16 also serves bfloat16 calls.
 template <class Query_, int kShapeIndex>
 struct Config {
   static constexpr Shape kShape = kShapes[kShapeIndex];
@@ -32,7 +33,9 @@ struct Config {
   /// Of the weights and the values when they are multiplied. e4m3 widens to float16 most cheaply,
   /// but MLA's values also meet the queries.
   using Weight = std::conditional_t<kShape.form == Form::fp8, __half, Query>;
-  using Out = std::conditional_t<std::is_same_v<Query, Fp8>, __nv_bfloat16, Query>;
+  static constexpr bool kFitsQueries = kShape.form == Form::fp8 && std::is_same_v<Query, __half>;
+  using Out = std::conditional_t<std::is_same_v<Query, Fp8>, __nv_bfloat16,
+                                 std::conditional_t<kFitsQueries, Either16, Query>>;
   static constexpr Summing kSumming =
       std::is_same_v<Query, Fp8> ? Summing::float16 : Summing::float32;
   /// MLA's consumers read their own descales.

@@ -20,6 +20,7 @@
 #include "attention/sm90/common/scores.cuh"
 #include "attention/sm90/common/softmax.cuh"
 #include "attention/sm90/general/config.cuh"
+#include "attention/sm90/general/fitted_queries.cuh"
 #include "attention/sm90/general/flex_block.cuh"
 #include "attention/sm90/general/loop_edits.cuh"
 #include "attention/sm90/general/scales.cuh"
@@ -36,6 +37,11 @@ class Consumer {
   static constexpr bool kQueryInRegisters = Config::kQueryInRegisters;
   /// With 16-bit queries beside a widener, `take_plain_blocks` would spill.
   static constexpr bool kHasPlainLoop = !Config::kWidensKeys;
+  /// Short items are bound by the fetching of code, and would lose 4% to jumping over the code that
+  /// folds. So they have a copy of the loop without it, unless their blocks take long anyway.
+  static constexpr bool kAlwaysFolds =
+      Config::kFlex || Config::kWidensKeys || kShape.value_dim > 128;
+  static constexpr bool kCanDrop = kShape.has_dropout();
   using Flex = MemberIf<Config::kFlex, FlexBlock<kShape.block_keys>>;
   using Earlier = EarlierSegments<kShape.value_dim>;
   /// With FP8 queries the softmax is the limit, and ping-pong would only hold it up.
@@ -61,7 +67,7 @@ class Consumer {
     for (int current = items_.wait(); item(current).is_work();) {
       if (!has_rows(item(current))) {
         current = stand_by(current);
-      } else if constexpr (Config::kFlex) {
+      } else if constexpr (kAlwaysFolds) {
         current = attend</*kFolds=*/true>(current);
       } else if (folds(item(current))) [[unlikely]] {
         current = attend</*kFolds=*/true>(current);
@@ -86,8 +92,7 @@ class Consumer {
   /// Works through items for as long as one can run into the next. Takes the queue's stage
   /// of the first, and returns that of the one after the last.
   ///
-  /// Each kind of step stands here once: short items are bound by the fetching of this code. They
-  /// would lose 4% to jumping over the code that folds, so the items that need it have a copy.
+  /// Each kind of step stands here once, to keep the code short.
   template <bool kFolds>
   PAGEWARP_DEVICE int attend(int current) {
     Earlier earlier;
@@ -115,7 +120,7 @@ class Consumer {
         }
         softmax_.settle(trial, scores_, weights_).apply(output_);
         if constexpr (Config::kFlex) {
-          if (params_.problem.dropout) flex.drop(weights_);
+          if (drops()) flex.drop(weights_);
           flex.clear_dead_values(values_);
         }
       }
@@ -171,7 +176,7 @@ class Consumer {
     const Problem& problem = params_.problem;
     const FlexLoop<kShape.block_keys> loop{flex, problem, item, blocks_of_items(params_, shared_)};
     const int last = plain_blocks_.end - 1;
-    if (problem.dropout) return take_plain_blocks(last, DropoutEdits(loop, first_row()));
+    if (drops()) return take_plain_blocks(last, DropoutEdits(loop, first_row()));
     if (block_ < item.unmasked_blocks.begin) {
       return take_plain_blocks(lesser(item.unmasked_blocks.begin - 1, last),
                                MaskEdits(loop, first_row()));
@@ -236,8 +241,8 @@ class Consumer {
   PAGEWARP_DEVICE void finish(Finishing& finishing, Earlier& earlier) {
     const Problem& problem = params_.problem;
     const WorkItem& finished = item(finishing.item);
-    const float scale = finishing.descale * (Config::kFlex ? problem.dropout.scale() : 1);
-    Rescale{Config::kFp8Cache || (Config::kFlex && problem.dropout), {scale, scale}}.apply(output_);
+    const float scale = finishing.descale * (kCanDrop ? problem.dropout.scale() : 1);
+    Rescale{Config::kFp8Cache || drops(), {scale, scale}}.apply(output_);
     if constexpr (kFolds) {
       earlier.template join<0>(problem, params_.states, finished, first_row(),
                                {finishing.opens_item, finishing.closes_item}, output_,
@@ -300,13 +305,13 @@ class Consumer {
   PAGEWARP_DEVICE void finish_scores(const QueuedItem& item, auto& flex) {
     const LogitMap& logits = scales_.logits();
     if (logits.shape != LogitMap::Shape::none) [[unlikely]] {
-      shape_scores(scores_, logits);
+      shape_scores(scores_, logits, scales_.query_divisors());
     }
     const bool is_masked = !unmasked_of(item).contains(block_);
     if constexpr (Config::kFlex) {
       const int block = blocks_of_items(params_, shared_).block_at(item, block_);
       flex.edit(scores_, params_.problem, logits, item, first_row(), block, is_masked);
-      if (params_.problem.dropout) flex.draw(params_.problem, item, first_row(), block);
+      if (drops()) flex.draw(params_.problem, item, first_row(), block);
     } else if (is_masked) {
       mask_block(scores_, params_.problem, item, first_row(), block_);
     }
@@ -319,6 +324,13 @@ class Consumer {
     if constexpr (!Config::kFlex) unmasked_blocks_ = item.unmasked_blocks;
     queries_.wait();
     scales_.begin(shared_, index_);
+    if constexpr (Config::kFitsQueries) {
+      if (params_.problem.dtype == DType::bfloat16) {
+        scales_.undo(fit_queries(shared_.queries[index_]));
+        fence_tile_writes();
+        sync_consumer(index_);
+      }
+    }
     begin_segment(item, kFolds ? segment_from_here() : item.blocks);
     if constexpr (kQueryInRegisters) {
       query_.load(shared_.queries[index_]);
@@ -342,7 +354,7 @@ class Consumer {
     const bool plain = keys_are_prompt && !(Config::kFlex && problem.alibi) &&
                        scales_.logits().shape == LogitMap::Shape::none;
     // Without dropout, the loop also takes a custom mask's partial blocks, which come first.
-    const bool edits = Config::kFlex && problem.custom && !problem.dropout;
+    const bool edits = Config::kFlex && problem.custom && !drops();
     const int first = edits ? 0 : unmasked_of(item).begin;
     plain_blocks_ = {greater(first, blocks_.begin + 1),
                      plain ? lesser(unmasked_of(item).end, blocks_.end) : 0};
@@ -356,6 +368,7 @@ class Consumer {
   PAGEWARP_DEVICE bool folds(const WorkItem& item) const {
     return !params_.schedule.segments.are_in_one(item.blocks) | (item.prior_state != kNoState);
   }
+  PAGEWARP_DEVICE bool drops() const { return kCanDrop && params_.problem.dropout; }
   /// A kernel for flex has no registers for the copy.
   PAGEWARP_DEVICE Range unmasked_of(const WorkItem& item) const {
     return Config::kFlex ? item.unmasked_blocks : unmasked_blocks_;

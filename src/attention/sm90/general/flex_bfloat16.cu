@@ -2,6 +2,6 @@
 
 namespace pagewarp::gpu::fwd::general {
 
-void launch_flex_bfloat16(const Call& call) { launch<__nv_bfloat16, Rows::flex>(call); }
+void launch_flex_bfloat16(const Call& call) { launch<__nv_bfloat16, Unit::flex>(call); }
 
 }  // namespace pagewarp::gpu::fwd::general

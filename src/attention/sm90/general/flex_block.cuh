@@ -53,7 +53,7 @@ class OwnBits {
   uint32_t bits_;
 };
 
-/// Between clearing dead values and their product. Such a kernel has up to three consumers.
+/// Between a consumer's writes to a tile and its product. A kernel has up to three consumers.
 PAGEWARP_DEVICE void sync_consumer(int index) {
   ptx::named_barrier_sync(NamedBarriers<3>::kOwnSync + index, kWarpgroupThreads);
 }

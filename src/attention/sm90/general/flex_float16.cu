@@ -2,6 +2,6 @@
 
 namespace pagewarp::gpu::fwd::general {
 
-void launch_flex_float16(const Call& call) { launch<__half, Rows::flex>(call); }
+void launch_flex_float16(const Call& call) { launch<__half, Unit::flex>(call); }
 
 }  // namespace pagewarp::gpu::fwd::general

@@ -2,6 +2,6 @@
 
 namespace pagewarp::gpu::fwd::general {
 
-void launch_float16(const Call& call) { launch<__half>(call); }
+void launch_float16(const Call& call) { launch<__half, Unit::ordinary>(call); }
 
 }  // namespace pagewarp::gpu::fwd::general

@@ -133,15 +133,13 @@ void move_rows_by_tma(Params& params) {
   }
 }
 
-enum class Rows { ordinary, flex };
-
-/// Instantiates those rows of `kShapes` that take queries of type `Query`, and launches the chosen
-/// one.
-template <class Query, Rows kRows = Rows::ordinary>
+/// Instantiates the rows of `kShapes` in `kUnit` for queries of type `Query`, and launches the
+/// chosen one.
+template <class Query, Unit kUnit>
 void launch(const Call& call) {
   with_row<kShapes.size()>(call.choice.shape, [&]<size_t kRow>() {
-    if constexpr (kShapes[kRow].is_flex() == (kRows == Rows::flex) &&
-                  (sizeof(Query) == 2 || kShapes[kRow].form == Form::fp8)) {
+    if constexpr (kShapes[kRow].unit() == kUnit &&
+                  (sizeof(Query) == 2 || !kShapes[kRow].is_flex())) {
       using Chosen = Config<Query, kRow>;
       const Schedule& schedule = call.choice.schedule;
       Params params = make_params<typename Chosen::KeyTile, typename Chosen::ValueTile>(call);

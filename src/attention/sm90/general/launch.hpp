@@ -1,5 +1,5 @@
-// The general kernel's entry points, one translation unit for each type of queries, with and
-// without `Serves::flex`.
+// The general kernel's entry points: one for each `Unit` of its table, and each type that differs
+// in its kernels.
 #pragma once
 
 #include "attention/sm90/common/call.hpp"

@@ -17,12 +17,8 @@ PAGEWARP_DEVICE void produce(const Params& params, SharedMemory<Config>& shared,
         .run(params.merger);
   } else if (warp == 1) {
     load_queries(params, shared);
-  } else if (warp == 2) {
-    load_blocks<Config, Operand::keys>(params, shared.keys, shared.key_pipeline, shared.queue,
-                                       blocks);
   } else {
-    load_blocks<Config, Operand::values>(params, shared.values, shared.value_pipeline, shared.queue,
-                                         blocks);
+    load_blocks<Config>(params, warp == 2 ? Operand::keys : Operand::values, shared, blocks);
   }
 }
 

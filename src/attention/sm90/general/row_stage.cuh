@@ -40,8 +40,8 @@ class RowStage {
       for (int i = 0; i < 4; ++i) {
         const int r = i % kRowsPerThread;
         const int c = column / kQuadThreads + i / kRowsPerThread * 2;
-        pairs[i] = ptx::pack<typename View::Element>(output(r, c) * factors.of[r],
-                                                     output(r, c + 1) * factors.of[r]);
+        pairs[i] = pack_as<typename View::Element>(
+            params_.problem.dtype, output(r, c) * factors.of[r], output(r, c + 1) * factors.of[r]);
       }
       ptx::stmatrix_x4(rows.address + View::Layout::offset_after(own, column), pairs);
     }

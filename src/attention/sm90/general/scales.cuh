@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "attention/sm90/common/params.cuh"
+#include "attention/sm90/common/softmax.cuh"
 
 namespace pagewarp::gpu::fwd::general {
 
@@ -15,6 +16,7 @@ class FixedScales {
   PAGEWARP_DEVICE void begin(const auto& /*shared*/, int /*consumer*/) {}
   PAGEWARP_DEVICE const LogitMap& logits() const { return logits_; }
   PAGEWARP_DEVICE float of_output() const { return 1; }
+  PAGEWARP_DEVICE PerRow<float> query_divisors() const { return {1, 1}; }
 
  private:
   const LogitMap& logits_;
@@ -28,11 +30,23 @@ class Descales {
   PAGEWARP_DEVICE void begin(const auto& shared, int consumer) {
     scales_ = shared.scales[consumer];
   }
+
+  /// After `begin`, if the rows' queries were divided. The whole warp makes the call.
+  PAGEWARP_DEVICE void undo(PerRow<float> divisors) {
+    divisors_ = divisors;
+    const bool divided = __any_sync(kWholeWarp, (divisors.of[0] != 1) | (divisors.of[1] != 1));
+    if (divided && scales_.logits.shape == LogitMap::Shape::none) {
+      scales_.logits.shape = LogitMap::Shape::linear;
+    }
+  }
+
   PAGEWARP_DEVICE const LogitMap& logits() const { return scales_.logits; }
   PAGEWARP_DEVICE float of_output() const { return scales_.values; }
+  PAGEWARP_DEVICE PerRow<float> query_divisors() const { return divisors_; }
 
  private:
   ItemScales scales_;
+  PerRow<float> divisors_{1, 1};
 };
 
 template <class Config>

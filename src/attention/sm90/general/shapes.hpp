@@ -1,6 +1,6 @@
-// The table of general kernels. A pass runs the first row that serves it. Each row is compiled
-// for both 16-bit types of queries, and those of `Form::fp8` for FP8 queries too, unless they are
-// for `flex`.
+// The table of general kernels. A pass runs the first row that serves it. Each row is compiled for
+// both 16-bit types. One of `Form::fp8` is compiled once for both, and once more for FP8 queries,
+// unless it is for `flex`.
 #pragma once
 
 #include <algorithm>
@@ -35,6 +35,9 @@ enum class Form {
   fp8_latent,  ///< MLA behind a widener.
 };
 
+/// The rows that share a translation unit.
+enum class Unit { ordinary, flex, fp8 };
+
 struct Shape {
   Form form;
   int head_dim;
@@ -51,8 +54,13 @@ struct Shape {
   constexpr bool is_tall() const {
     return calls == Serves::tall_tiles || calls == Serves::tall_flex;
   }
+  constexpr bool has_dropout() const { return calls == Serves::flex && !has_fp8_cache(); }
   constexpr bool has_fp8_cache() const { return form == Form::fp8 || form == Form::fp8_latent; }
   constexpr bool splits_columns() const { return form == Form::wide || is_latent(); }
+  constexpr Unit unit() const {
+    if (form == Form::fp8) return Unit::fp8;
+    return is_flex() ? Unit::flex : Unit::ordinary;
+  }
   constexpr int tile_rows() const { return splits_columns() ? 64 : 64 * consumers; }
   /// With two stages, the products would wait for the trip through the partner.
   constexpr bool can_share_gathers() const {
@@ -61,8 +69,8 @@ struct Shape {
 
   bool serves(const Problem& problem) const {
     return has_fp8_cache() == problem.fp8_cache && is_latent() == problem.is_latent() &&
-           is_flex() == problem.is_flex() && head_dim >= problem.k.width &&
-           value_dim >= problem.v.width;
+           is_flex() == problem.is_flex() && (has_dropout() || !problem.dropout) &&
+           head_dim >= problem.k.width && value_dim >= problem.v.width;
   }
 };
 

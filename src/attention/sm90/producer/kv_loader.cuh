@@ -20,11 +20,10 @@ namespace pagewarp::gpu::fwd {
 enum class Operand { keys, values };
 
 /// Streams the blocks of every item through one pipeline, each as some tiles side by side.
-template <class Config, Operand kOperand, class Loader, class Tile, class Blocks>
-PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& tile,
+template <class Config, int kParts, class Loader, class Tile, class Blocks>
+PAGEWARP_DEVICE void stream_blocks(const Params& params, Operand operand, Loader loader, Tile& tile,
                                    Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
                                    Blocks places) {
-  constexpr int kParts = kOperand == Operand::keys ? Config::kKeyParts : Config::kValueParts;
   constexpr bool kIsTma = std::is_same_v<Loader, PagedTmaLoader<typename Tile::View>>;
   constexpr bool kPassesOn = std::is_same_v<Loader, ClusterGather<typename Tile::View>>;
   static_assert(!kPassesOn || kParts == 1, "a cluster gather has one load on its way at a time");
@@ -46,15 +45,15 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
                       .head = item.kv_head,
                       .column = 0,
                       .live = {sequence.key_offset + live.begin, sequence.key_offset + live.end}};
-    const int request_block =
-        item.source == Source::stream_k ? -1 : greater(blocks.begin, blocks.end - lookahead);
+    const bool requests = operand == Operand::keys && item.source != Source::stream_k;
+    const int request_block = requests ? greater(blocks.begin, blocks.end - lookahead) : -1;
     const bool streamed = item.source != Source::tile_queue;
     const bool read_once =
         streamed || sequence.used_rows(problem) <= params.schedule.cluster_rows.value();
     const auto policy = read_once ? ptx::L2Policy::evict_first() : ptx::L2Policy::normal();
 #pragma unroll 1
     for (int block = blocks.begin; block < blocks.end; ++block) {
-      if (kOperand == Operand::keys && block == request_block) queue.mailbox.request_next();
+      if (block == request_block) queue.mailbox.request_next();
       if constexpr (Blocks::kIsListed) {
         origin.token = sequence.key_offset + places.block_at(item, block) * Tile::View::kRows;
       }
@@ -65,7 +64,7 @@ PAGEWARP_DEVICE void stream_blocks(const Params& params, Loader loader, Tile& ti
         constexpr int kLeastBlocks = 32;  // A shorter item only starts later for it.
         if (streamed && blocks.size() >= kLeastBlocks && block + 2 < blocks.end) {
           prefetch_block<typename Config::Stored, Config::kShape.width, Tile::View::kRows>(
-              kOperand == Operand::keys ? problem.k : problem.v, problem.page_table, origin);
+              operand == Operand::keys ? problem.k : problem.v, problem.page_table, origin);
         }
       }
 #pragma unroll 1
@@ -93,20 +92,20 @@ PAGEWARP_DEVICE int arrivals_of_fill(const Params& params) {
                                          : PagedTmaLoader<View>::kArrivals;
 }
 
-template <class Config, Operand kOperand, class Tile, class Blocks = BlockRanges>
-PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
-                                 Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
-                                 Blocks places = {}) {
+template <class Config, int kParts, class Tile, class Blocks>
+PAGEWARP_DEVICE void load_tiles(const Params& params, Operand operand, Tile& tile,
+                                Pipeline<Tile::kStages>& pipeline, WorkQueue& queue,
+                                Blocks places) {
   using View = typename Tile::View;
-  constexpr bool kIsKeys = kOperand == Operand::keys;
-  const PagedTensor& tensor = kIsKeys ? params.problem.k : params.problem.v;
+  const bool is_keys = operand == Operand::keys;
+  const PagedTensor& tensor = is_keys ? params.problem.k : params.problem.v;
   const PageTable& table = params.problem.page_table;
   const auto stream = [&](auto loader) {
-    stream_blocks<Config, kOperand>(params, loader, tile, pipeline, queue, places);
+    stream_blocks<Config, kParts>(params, operand, loader, tile, pipeline, queue, places);
   };
   if constexpr (Config::kReadsOddWidths) {
     const CachePadding& padding = params.problem.padding;
-    if (const int columns = kIsKeys ? padding.keys : padding.values; columns > 0) [[unlikely]] {
+    if (const int columns = is_keys ? padding.keys : padding.values; columns > 0) [[unlikely]] {
       return stream(OddGather<View>(tensor, table, columns));
     }
   }
@@ -115,7 +114,28 @@ PAGEWARP_DEVICE void load_blocks(const Params& params, Tile& tile,
     if (params.path == LoadPath::cluster_gather) return stream(ClusterGather<View>(tensor, table));
   }
   const Multicast cluster{static_cast<uint16_t>((1 << params.schedule.tiling.cluster_size) - 1)};
-  stream(PagedTmaLoader<View>(kIsKeys ? params.key_map : params.value_map, table, cluster));
+  stream(PagedTmaLoader<View>(is_keys ? params.key_map : params.value_map, table, cluster));
+}
+
+/// The key warp or the value warp. Where their tiles are alike, they run one copy of the code.
+template <class Config, class Blocks = BlockRanges>
+PAGEWARP_DEVICE void load_blocks(const Params& params, Operand operand, auto& shared,
+                                 Blocks places = {}) {
+  constexpr int kKeyParts = Config::kKeyParts;
+  constexpr int kValueParts = Config::kValueParts;
+  const bool is_keys = operand == Operand::keys;
+  if constexpr (std::is_same_v<decltype(shared.keys), decltype(shared.values)> &&
+                kKeyParts == kValueParts) {
+    load_tiles<Config, kKeyParts>(params, operand, is_keys ? shared.keys : shared.values,
+                                  is_keys ? shared.key_pipeline : shared.value_pipeline,
+                                  shared.queue, places);
+  } else if (is_keys) {
+    load_tiles<Config, kKeyParts>(params, operand, shared.keys, shared.key_pipeline, shared.queue,
+                                  places);
+  } else {
+    load_tiles<Config, kValueParts>(params, operand, shared.values, shared.value_pipeline,
+                                    shared.queue, places);
+  }
 }
 
 }  // namespace pagewarp::gpu::fwd

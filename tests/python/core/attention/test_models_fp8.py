@@ -8,7 +8,7 @@ import torch
 
 import pagewarp
 from support.cases import DESCALES, Call, Case
-from support.memory import FP8, bits_of, int32, same_bits
+from support.memory import FP8, bits_of, int32, randn, same_bits
 from support.model_cases import MIXED, STEPS
 
 WIDTHS = [(16, 16), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
@@ -87,6 +87,39 @@ def test_descales_of_zero_and_below(device, name, queries):
     call.arguments[name][::2, 0] = 0
     call.arguments[name][:, 1] *= -1
     call.check()
+
+
+@each_query_type
+@pytest.mark.parametrize("step", ["decode", "mixed"])
+@pytest.mark.parametrize("width", [64, 128])
+def test_sinks_of_the_outputs_type(device, width, step, queries):
+    case = Case(STEPS[step], widths=(width, width), keys=16, causal=True, sinks="as_q")
+    call_of(case, device, queries).check()
+
+
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**-20, 2.0**-6, 2.0**14, 2.0**17, 2.0**60])
+@pytest.mark.parametrize("option", [{}, {"softcap": 20.0}, {"alibi": "heads"}], ids=str)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_a_prompt_in_bfloat16_outside_float16(device, width, option, size):
+    """Every third token is of that size. The scale suits those, or else the others."""
+    case = Case(((200, 500), (1, 300)), widths=(width, width), keys=16, fp8="cache", **option)
+    q, k, v = case.draw(device, torch.bfloat16)
+    q[::3] *= size
+    Call(replace(case, scale=0.09 / max(size, 1)), device, values=(q, k, v)).check()
+    q[1::3] = 0
+    q[2::3] = 0
+    Call(replace(case, scale=0.09 / size), device, values=(q, k, v)).check()
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40, math.inf, math.nan])
+@pytest.mark.parametrize("tokens", [4, 200])
+def test_a_rows_bits_do_not_depend_on_its_neighbours_size(device, tokens, size):
+    q = randn(1, tokens, 2, 128, device=device, dtype=torch.bfloat16, seed=0)
+    k, v = randn(2, 1, 500, 1, 128, device=device, dtype=torch.bfloat16, seed=1).to(FP8)
+    alone = pagewarp.attention(q, k, v)
+    q[:, ::3] *= size
+    beside = pagewarp.attention(q, k, v)
+    assert same_bits(beside[:, 1::3], alone[:, 1::3])
 
 
 @each_query_type

@@ -20,8 +20,8 @@ namespace pagewarp::gpu::fwd::sparse::gqa {
 
 static_assert(kCtasPerSm == decode::kRoles.ctas_per_sm);
 
-template <class Query, int kShapeIndex>
-struct Config : decode::Config<Query, kShapeIndex> {
+template <class Stored, int kShapeIndex>
+struct Config : decode::Config<Stored, kShapeIndex> {
   using Queue = ItemQueue<ListedItem, 4>;
 };
 
@@ -115,13 +115,13 @@ inline ListParams make_list_params(const Call& call, const BlockLists& blocks) {
   return params;
 }
 
-template <class Query>
+template <class Stored>
 void launch(const Call& call, const BlockLists& blocks) {
   with_row<decode::kShapes.size()>(shape_for(call.problem), [&]<size_t kRow>() {
     constexpr decode::Shape kShape = decode::kShapes[kRow];
     if constexpr (is_compiled(kShape) &&
-                  (sizeof(Query) == 2 || kShape.cache == decode::Cache::fp8)) {
-      using Chosen = Config<Query, kRow>;
+                  (sizeof(Stored) == 1) == (kShape.cache == decode::Cache::fp8)) {
+      using Chosen = Config<Stored, kRow>;
       static_assert(sizeof(decode::SharedMemory<Chosen>) <= decode::kSharedBytes);
       launch_with_shared<sparse_gqa_kernel<Chosen>, decode::SharedMemory<Chosen>>(
           {.ctas = call.schedule.ctas, .threads = decode::kThreads}, make_list_params(call, blocks),
