@@ -20,6 +20,12 @@ PAGEWARP_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// What lies at such an address of this CTA, for ordinary loads and stores.
+template <class T>
+PAGEWARP_DEVICE T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 /// The same place in the shared memory of the cluster's CTA `rank`.
 PAGEWARP_DEVICE uint32_t map_to_rank(uint32_t address, int rank) {
   uint32_t mapped;

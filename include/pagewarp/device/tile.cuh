@@ -61,7 +61,7 @@ struct TileView {
 
   /// An element, for ordinary loads and stores.
   PAGEWARP_DEVICE Element& operator()(int row, int column) const {
-    return *static_cast<Element*>(__cvta_shared_to_generic(address + offset(row, column)));
+    return ptx::shared_at<Element>(address + offset(row, column));
   }
 
   /// `kCount` rows from `first`: a multiple of 8 if row-major, else of the panel's width.

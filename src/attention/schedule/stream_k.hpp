@@ -62,16 +62,20 @@ struct StreamKRange {
                                               int stream_k_clusters, int cluster) {
     if (cluster >= stream_k_clusters) return {0, 0, 1, 0, 0};
     const int ranges = schedule.in_head_groups(stream_k_clusters);
-    const int index = schedule.in_head_groups(cluster);
     // A range takes `quota` blocks, and a merge then `total / quota * split_cost`. Below this
     // quota, which only a few short sequences come to, the sum of the two rises again.
     const auto least =
         static_cast<int64_t>(ceilf(sqrtf(static_cast<float>(total) * schedule.split_cost)));
     const int64_t even = (total + ranges - 1) / ranges;
     const int64_t quota = even < least ? least : even;
-    const int64_t begin = index * quota;
-    return {index, cluster - index * schedule.tiling.head_group, quota, begin,
-            begin + quota < total ? begin + quota : total};
+    const int64_t begin = schedule.in_head_groups(cluster) * quota;
+    return between(schedule, cluster, quota, begin, begin + quota < total ? begin + quota : total);
+  }
+
+  PAGEWARP_HOST_DEVICE static StreamKRange between(const Schedule& schedule, int cluster,
+                                                   int64_t quota, int64_t begin, int64_t end) {
+    const int index = schedule.in_head_groups(cluster);
+    return {index, cluster - index * schedule.tiling.head_group, quota, begin, end};
   }
 
   PAGEWARP_HOST_DEVICE bool empty() const { return end <= begin; }
@@ -102,8 +106,7 @@ struct WholeSequences {
   /// That of the cluster's sequence, counted from the sequence's start.
   PAGEWARP_HOST_DEVICE static StreamKRange range(const Schedule& schedule, int64_t blocks,
                                                  int cluster) {
-    const int index = schedule.in_head_groups(cluster);
-    return {index, cluster - index * schedule.tiling.head_group, blocks, 0, blocks};
+    return StreamKRange::between(schedule, cluster, blocks, 0, blocks);
   }
 };
 

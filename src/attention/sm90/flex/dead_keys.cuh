@@ -41,7 +41,7 @@ PAGEWARP_DEVICE void clear_rows(View tile, uint32_t dead) {
     const uint32_t own = first + (__ffs(dead) - 1) * Layout::kSpanBytes;
     PAGEWARP_UNROLL
     for (int panel = 0; panel < Layout::kPanels; panel += kWarpThreads / kSpanLanes) {
-      *static_cast<uint4*>(__cvta_shared_to_generic(own + panel * Layout::kPanelBytes)) = {};
+      ptx::shared_at<uint4>(own + panel * Layout::kPanelBytes) = {};
     }
   }
   fence_tile_writes();

@@ -1,4 +1,4 @@
-// The general kernel's compile-time config and its shared memory.
+// The general kernel's compile-time config, its shared memory and its consumers' own barriers.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,7 @@
 #include "pagewarp/device/pipeline.cuh"
 #include "pagewarp/device/tile.cuh"
 #include "runtime/sm90/cta.cuh"
+#include "runtime/sm90/named_barriers.cuh"
 
 namespace pagewarp::gpu::fwd::general {
 
@@ -122,5 +123,10 @@ struct SharedMemory {
   MemberIf<Config::kScalesComeWithQueries, ItemScales[Config::QueryTile::kStages]> scales;
   WorkQueue queue;
 };
+
+/// Between a consumer's writes to a tile and its product. A kernel has up to three consumers.
+PAGEWARP_DEVICE void sync_consumer(int index) {
+  ptx::named_barrier_sync(NamedBarriers<3>::kOwnSync + index, kWarpgroupThreads);
+}
 
 }  // namespace pagewarp::gpu::fwd::general

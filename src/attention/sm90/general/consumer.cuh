@@ -324,12 +324,9 @@ class Consumer {
     if constexpr (!Config::kFlex) unmasked_blocks_ = item.unmasked_blocks;
     queries_.wait();
     scales_.begin(shared_, index_);
+    const bool fits = Config::kFitsQueries && params_.problem.dtype == DType::bfloat16;
     if constexpr (Config::kFitsQueries) {
-      if (params_.problem.dtype == DType::bfloat16) {
-        scales_.undo(fit_queries(shared_.queries[index_]));
-        fence_tile_writes();
-        sync_consumer(index_);
-      }
+      if (fits) scales_.undo(fit_queries(shared_.queries[index_]));
     }
     begin_segment(item, kFolds ? segment_from_here() : item.blocks);
     if constexpr (kQueryInRegisters) {
@@ -337,6 +334,7 @@ class Consumer {
       queries_.release(0);
     } else {
       fence_tile_writes();
+      if (fits) sync_consumer(index_);
     }
   }
 

@@ -29,8 +29,7 @@ PAGEWARP_DEVICE PerRow<float> fit_queries(View tile) {
         tile.offset(fresh_fragment_row(r), fresh_lane_index() % kQuadThreads * 2 * kRunWidth);
     const auto run = [&](int i) -> uint4& {
       const int column = i / 2 * View::Layout::kPanelWidth + i % 2 * kRunWidth;
-      return *static_cast<uint4*>(
-          __cvta_shared_to_generic(View::Layout::offset_after(first, column)));
+      return ptx::shared_at<uint4>(View::Layout::offset_after(first, column));
     };
 
     alignas(uint4) uint32_t pairs[kRuns * kRunWidth / 2];

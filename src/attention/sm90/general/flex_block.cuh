@@ -12,7 +12,6 @@
 #include "attention/sm90/flex/alibi.cuh"
 #include "attention/sm90/flex/dead_keys.cuh"
 #include "pagewarp/device/fragment.cuh"
-#include "runtime/sm90/named_barriers.cuh"
 
 namespace pagewarp::gpu::fwd::general {
 
@@ -52,11 +51,6 @@ class OwnBits {
 
   uint32_t bits_;
 };
-
-/// Between a consumer's writes to a tile and its product. A kernel has up to three consumers.
-PAGEWARP_DEVICE void sync_consumer(int index) {
-  ptx::named_barrier_sync(NamedBarriers<3>::kOwnSync + index, kWarpgroupThreads);
-}
 
 /// One of a tile's rows, within its sequence.
 struct FlexRow {

@@ -29,8 +29,7 @@ PAGEWARP_DEVICE void widen_tile(From from, To to) {
 
   // Tiles are aligned to the swizzle's period, so an address can stand for an offset.
   const auto chunk_at = [](auto view, uint32_t first, int column) -> uint4& {
-    return *static_cast<uint4*>(
-        __cvta_shared_to_generic(decltype(view)::Layout::offset_after(first, column)));
+    return ptx::shared_at<uint4>(decltype(view)::Layout::offset_after(first, column));
   };
   const auto widened = [](uint32_t low, uint32_t high) {
     const uint2 first = ptx::widen<typename To::Element>(low);

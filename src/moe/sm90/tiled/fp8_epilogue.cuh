@@ -114,7 +114,7 @@ class Fp8Epilogue {
         for (int c = 0; c < Half::kColumnsPerThread; c += 2) {
           const uint32_t address =
               subtile + Fp8Subtile::Layout::offset_after(own, c * kQuadThreads);
-          *static_cast<uint16_t*>(__cvta_shared_to_generic(address)) =
+          ptx::shared_at<uint16_t>(address) =
               to_fp8(inner(r, c) * factor, inner(r, c + 1) * factor);
         }
       }

@@ -93,11 +93,6 @@ class Records {
     return (fresh_lane_index() % kWarpKeys / kBatchRows ^ first_batch()) < kOwnBatches;
   }
 
-  template <class T>
-  PAGEWARP_DEVICE static T& at(uint32_t address) {
-    return *static_cast<T*>(__cvta_shared_to_generic(address));
-  }
-
   /// Odd rows swap the halves of their lines, so that two rows' reads share no bank.
   PAGEWARP_DEVICE static uint32_t codes_at(Stage stage, uint32_t row, uint32_t code) {
     return stage.address + row * kLineBytes + (code ^ row % 2 * kPanelWidth);
@@ -141,8 +136,9 @@ class Records {
     const uint32_t first = codes_at(stage, place.row, place.chunk * sizeof(uint2));
     const auto read = [&](int line) {
       const int offset = 2 * line * kPanelBytes;
-      return Codes{at<uint2>(first + offset), at<uint2>((first ^ kPanelWidth) + offset),
-                   at<Scales>(scales + line * sizeof(Scales))};
+      return Codes{ptx::shared_at<uint2>(first + offset),
+                   ptx::shared_at<uint2>((first ^ kPanelWidth) + offset),
+                   ptx::shared_at<Scales>(scales + line * sizeof(Scales))};
     };
 
     // V4's scales are overwritten a line early. V3.2's cluster has no registers to read ahead.
@@ -156,7 +152,7 @@ class Records {
       PAGEWARP_UNROLL
       for (int panel = 2 * line; panel < lesser(2 * line + 2, kCodePanels); ++panel) {
         const uint4 values = scaled(codes.of_panel[panel % 2], scale_of(codes.scales, panel));
-        at<uint4>(place.in(stage) + panel * kPanelBytes) = values;
+        ptx::shared_at<uint4>(place.in(stage) + panel * kPanelBytes) = values;
         if constexpr (kClusterSize > 1)
           store_in_partner(place.in(stage), panel * kPanelBytes, values, full);
       }

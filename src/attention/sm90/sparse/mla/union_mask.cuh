@@ -28,7 +28,7 @@ PAGEWARP_DEVICE bool has_wild_score(const Accumulator<kBlockKeys>& scores) {
 
 /// Zeroes every value that is not finite. The whole warpgroup makes the call.
 PAGEWARP_DEVICE void clean_values(Stage stage) {
-  auto* values = static_cast<Element*>(__cvta_shared_to_generic(stage.address));
+  auto* values = &ptx::shared_at<Element>(stage.address);
 #pragma unroll 1
   for (int i = fresh_thread_index() % kWarpgroupThreads; i < kBlockKeys * kLatentDim;
        i += kWarpgroupThreads) {
