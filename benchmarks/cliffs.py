@@ -2,7 +2,8 @@
 
 A sweep is a few points, each of which has at least the work of those before it. To add one, write a
 function that returns its trials, and name it in `SWEEPS`. The timing is that of `pagewarp bench`,
-in CUDA graphs except for gradients. The exit status is 1 if there is a cliff or a wrong result.
+but in CUDA graphs for gradients too: autograd's time on the host would hide a short backward pass.
+The exit status is 1 if there is a cliff or a wrong result.
 """
 
 import itertools
@@ -266,7 +267,7 @@ def cliffs(times: dict[str, float]) -> dict[str, str]:
 def report(points: Points, device: str) -> int:
     """Prints a line for each point, and returns how many are at fault."""
     right = {name: trial for name, trial in points.items() if trial.error < trial.tolerance}
-    timers = [Timer(trial.calls, device, eager=trial.eager) for trial in right.values()]
+    timers = [Timer(trial.calls, device) for trial in right.values()]
     times = dict(zip(right, median_microseconds(timers), strict=True))
     slow = cliffs(times)
     for name, trial in points.items():
@@ -284,6 +285,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a Hopper GPU")
 
+    # A backward pass runs on its forward's stream, and the default stream cannot join a capture.
+    torch.cuda.set_stream(torch.cuda.Stream())
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     faults = 0
