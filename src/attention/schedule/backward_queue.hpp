@@ -144,27 +144,37 @@ PAGEWARP_HOST_DEVICE Candidate backward_candidate(const Problem& problem,
                                                   const Sequence& sequence, int64_t batch_steps) {
   constexpr int kLeastSteps = 32;
   constexpr int kMostSteps = 256;
-  constexpr int kItemsPerWorker = 2;
   constexpr int kMostParts = 16;  // They hand the gradients on one after another.
   const BackwardLoad load = BackwardLoad::of(problem, tiling, sequence);
   if (load.blocks == 0) return {sequence, 0, 1, {0, 0, 0}};
 
-  const int64_t even = batch_steps / (int64_t{kItemsPerWorker} * tiling.workers);
-  const int limit = even < kMostSteps ? greater(static_cast<int>(even), kLeastSteps) : kMostSteps;
+  // Over half a worker's share: on 132 workers, a power of two gives each just under two items.
+  const int64_t share = batch_steps / tiling.workers;
+  const int64_t fair = share * 2 / 3;
+  const int limit = fair < kMostSteps ? greater(static_cast<int>(fair), kLeastSteps) : kMostSteps;
   // The heads of an item visit the same tiles.
   const int most_heads = problem.custom.differs_by_head() ? 1 : problem.group.value();
   const int heads = lesser(
       greater(limit / load.most_tiles, ceil_div(problem.group.value(), kMostParts)), most_heads);
   int ranges = 1;
-  if (tiling.cuts_queries && heads == 1 && even < load.most_tiles) {
-    const int share = greater(kItemsPerWorker * static_cast<int>(even), kLeastSteps);
-    ranges = greater(lesser(load.most_tiles / share, kMostParts / problem.group.value()), 1);
+  if (tiling.cuts_queries && heads == 1 && share < load.most_tiles) {
+    const int least = greater(static_cast<int>(share), kLeastSteps);
+    ranges = greater(lesser(load.most_tiles / least, kMostParts / problem.group.value()), 1);
   }
   const int parts = ceil_div(problem.group.value(), heads) * ranges;
   return {sequence,
           Candidate::class_of(load.most_tiles / ranges * heads),
           parts,
           {1, 0, int64_t{load.blocks} * problem.k.heads * parts}};
+}
+
+/// How many chains to interleave, so that an item trails the one before it by the lag. Work ids are
+/// fetched a mean item's steps over the workers apart. Long items, which need few chains, gain from
+/// one step more. Short ones would then trail by so much that the queries leave the cache.
+PAGEWARP_HOST_DEVICE int chains_for_lag(const BackwardTiling& tiling, int mean_steps, int ranges) {
+  constexpr int kFewChains = 4;
+  const auto chains = [&](int lag) { return ceil_div(lag * tiling.workers * ranges, mean_steps); };
+  return clamped(kFewChains, chains(tiling.lag), chains(tiling.lag + 1));
 }
 
 /// `entry` is the first whose `end_work_id` is past `work_id`.
@@ -179,8 +189,7 @@ PAGEWARP_HOST_DEVICE BackwardItem backward_item_for_work_id(const Problem& probl
   const int heads = ceil_div(group, parts);
   const int ranges = greater(problem.group.quotient(parts), 1);
 
-  // Work ids are fetched a mean item's steps over the workers apart.
-  const int for_lag = ceil_div(tiling.lag * tiling.workers * ranges, load.mean_tiles * heads);
+  const int for_lag = chains_for_lag(tiling, load.mean_tiles * heads, ranges);
   const int for_cache = tiling.cached_queries * ranges / (sequence.queries.length * heads);
   const int chains = problem.k.heads * parts;
   const int section = clamped(greater(for_lag, for_cache), 1, chains);

@@ -21,7 +21,7 @@ BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
   }
   // A sum reaches L2, and its count the next block, in under this many steps. Unordered sums gain
   // from it too, up to 5% under a causal mask.
-  constexpr int kLag = 3;
+  constexpr int kLag = 2;
   const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.key_columns();
   return {.keys = bwd::kBlockKeys,
           .queries = shape.tile_queries,

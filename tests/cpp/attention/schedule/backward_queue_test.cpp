@@ -130,6 +130,31 @@ TEST(BackwardQueue, CoversEveryPairOnceAndWaitsOnlyForLowerWorkIds) {
   EXPECT_GT(split_groups, 0);
 }
 
+BackwardTiling hopper_tiling() {
+  return {.keys = 128,
+          .queries = 64,
+          .workers = 132,
+          .cached_queries = 25'000,
+          .lag = 2,
+          .run_tiles = 1024};
+}
+
+std::vector<BackwardItem> items_alone(const Problem& problem, const BackwardTiling& tiling) {
+  return items_of(problem, tiling,
+                  BackwardLoad::of(problem, tiling, read_sequence(problem, 0)).steps(problem));
+}
+
+TEST(BackwardQueue, CutsNoFinerWhereEachWorkerHasJustUnderTwoItems) {
+  const Batch batch({.requests = {{2048, 2048}}, .kv_heads = 8, .group = 4, .mask = {}});
+  EXPECT_EQ(std::ssize(items_alone(batch.problem, hopper_tiling())), 256);
+}
+
+TEST(BackwardQueue, OnlyLongItemsTrailByAStepMore) {
+  EXPECT_EQ(chains_for_lag(hopper_tiling(), 16, 1), 17);
+  EXPECT_EQ(chains_for_lag(hopper_tiling(), 128, 1), 4);
+  EXPECT_EQ(chains_for_lag(hopper_tiling(), 512, 1), 1);
+}
+
 TEST(BackwardQueue, CutsManyQueriesOverFewKeysIntoRanges) {
   struct Case {
     int queries;
@@ -146,16 +171,9 @@ TEST(BackwardQueue, CutsManyQueriesOverFewKeysIntoRanges) {
     SCOPED_TRACE(testing::Message() << queries << " over " << keys << ", group " << group);
     const Batch batch({.requests = {{queries, keys}}, .kv_heads = 8, .group = group, .mask = {}});
     const Problem& problem = batch.problem;
-    const BackwardTiling tiling{.keys = 128,
-                                .queries = 64,
-                                .workers = 132,
-                                .cached_queries = 25'000,
-                                .lag = 3,
-                                .run_tiles = 1024,
-                                .cuts_queries = true};
-    const auto all =
-        items_of(problem, tiling,
-                 BackwardLoad::of(problem, tiling, read_sequence(problem, 0)).steps(problem));
+    BackwardTiling tiling = hopper_tiling();
+    tiling.cuts_queries = true;
+    const auto all = items_alone(problem, tiling);
     EXPECT_EQ(std::ssize(all), items);
     Replay replay(problem, tiling);
     for (const BackwardItem& item : all) ASSERT_NO_FATAL_FAILURE(replay.run(item));
