@@ -2,17 +2,16 @@
 //
 // TMA clips a box only at the tensor's end. So the rows are presented as overlapping windows, one
 // ending at each row. A box that starts n rows before its window's end then has n live rows: loads
-// get zeros after them, and stores stop there. Triton's ragged descriptors work this way.
+// get zeros after them, and stores stop there. Triton's ragged descriptors have such windows.
+// Ours are `kWindowRows` tall, as is the tallest box, and the first ends where the array begins.
 #pragma once
 
 #include <cstdint>
 
-#include "moe/problem/problem.hpp"
+#include "moe/sm90/scratch.hpp"
 #include "pagewarp/device/tensor_map.cuh"
 
 namespace pagewarp::experts::tiled {
-
-inline constexpr int kWindowRows = 256;  ///< The tallest box.
 
 /// Of `count` rows that have `parts` runs of `width` elements each. Null rows give no descriptor.
 template <class Layout>
