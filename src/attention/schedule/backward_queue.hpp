@@ -31,7 +31,7 @@ struct BackwardTiling {
   int queries;  ///< In a tile.
   int workers;
   int cached_queries;  ///< Rows that stay in the cache together, with their gradients.
-  /// Steps by which an item must trail the one before it in its chain, so as not to wait for it.
+  /// The fewest steps by which an item can trail the one before it in its chain, and not wait.
   int lag;
   int run_tiles;      ///< The most that one sum may take (runtime/long_runs.hpp).
   bool wraps = true;  ///< Whether an item may start in the middle of its tiles.

@@ -68,14 +68,16 @@ struct StreamKRange {
         static_cast<int64_t>(ceilf(sqrtf(static_cast<float>(total) * schedule.split_cost)));
     const int64_t even = (total + ranges - 1) / ranges;
     const int64_t quota = even < least ? least : even;
-    const int64_t begin = schedule.in_head_groups(cluster) * quota;
-    return between(schedule, cluster, quota, begin, begin + quota < total ? begin + quota : total);
+    StreamKRange range = from_start(schedule, cluster, quota);
+    range.begin = range.index * quota;
+    range.end = range.begin + quota < total ? range.begin + quota : total;
+    return range;
   }
 
-  PAGEWARP_HOST_DEVICE static StreamKRange between(const Schedule& schedule, int cluster,
-                                                   int64_t quota, int64_t begin, int64_t end) {
+  PAGEWARP_HOST_DEVICE static StreamKRange from_start(const Schedule& schedule, int cluster,
+                                                      int64_t blocks) {
     const int index = schedule.in_head_groups(cluster);
-    return {index, cluster - index * schedule.tiling.head_group, quota, begin, end};
+    return {index, cluster - index * schedule.tiling.head_group, blocks, 0, blocks};
   }
 
   PAGEWARP_HOST_DEVICE bool empty() const { return end <= begin; }
@@ -106,7 +108,7 @@ struct WholeSequences {
   /// That of the cluster's sequence, counted from the sequence's start.
   PAGEWARP_HOST_DEVICE static StreamKRange range(const Schedule& schedule, int64_t blocks,
                                                  int cluster) {
-    return StreamKRange::between(schedule, cluster, blocks, 0, blocks);
+    return StreamKRange::from_start(schedule, cluster, blocks);
   }
 };
 

@@ -19,8 +19,8 @@ BackwardTiling choose_tiling(const Problem& problem, const bwd::Shape& shape,
     refuse("sm_margin is ", margin, "; at widths over 128 the backward pass needs ",
            shape.cluster_size(), " of the GPU's ", hardware.sms, " SMs");
   }
-  // A sum reaches L2, and its count the next block, in under this many steps. Unordered sums gain
-  // from it too, up to 5% under a causal mask.
+  // A sum reaches L2, and its count the next block, in under this many steps. Unordered sums wait
+  // for nothing, yet they too are faster for trailing.
   constexpr int kLag = 2;
   const int row_bytes = 2 * (shape.head_dim + shape.value_dim) + 4 * shape.key_columns();
   return {.keys = bwd::kBlockKeys,
