@@ -1,7 +1,6 @@
 // Cuts a caller's workspace into arrays, or, given none, measures how large it has to be.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -17,20 +16,15 @@ class WorkspaceCutter {
   template <class T>
   void take(T*& array, size_t count) {
     const size_t offset = skipped_ + taken_;
-    taken_ += aligned(count * sizeof(T));
+    taken_ += (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
     array = start_ == nullptr || count == 0 ? nullptr : reinterpret_cast<T*>(start_ + offset);
   }
-
-  /// The next array will have at least so many bytes of the workspace before it.
-  void skip_to(size_t bytes) { taken_ = std::max(taken_, aligned(bytes)); }
 
   /// Enough for the arrays so far, wherever the workspace begins.
   size_t bytes() const { return taken_ + kAlignment; }
 
  private:
   static constexpr size_t kAlignment = 128;
-
-  static size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
   char* start_;
   size_t skipped_;

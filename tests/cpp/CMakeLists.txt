@@ -35,7 +35,6 @@ add_executable(pagewarp_host_tests
   indexer/select_keys_test.cpp
   moe/backward_test.cpp
   moe/moe_test.cpp
-  moe/sm90/scratch_test.cpp
   rowwise/append_test.cpp
   runtime/cpu/numerics_test.cpp
   support/backward_call.cpp

@@ -205,6 +205,30 @@ PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const 
       : "memory");
 }
 
+/// Copies the box at `at` of a tensor of five axes to shared memory. Its bytes count towards
+/// `barrier`.
+PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[5],
+                              uint32_t barrier, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "l"(policy.bits)
+      : "memory");
+}
+
+/// The same to each CTA that has a bit in `ranks`.
+PAGEWARP_DEVICE void tma_multicast(uint32_t destination, const void* map, const int32_t (&at)[5],
+                                   uint32_t barrier, uint16_t ranks, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(
+          destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "h"(ranks), "l"(policy.bits)
+      : "memory");
+}
+
 /// Copies the box at `at` of a matrix to shared memory. Its bytes count towards `barrier`.
 PAGEWARP_DEVICE void tma_load(uint32_t destination, const void* map, const int32_t (&at)[2],
                               uint32_t barrier, L2Policy policy) {
@@ -241,6 +265,15 @@ PAGEWARP_DEVICE void tma_store(const void* map, const int32_t (&at)[4], uint32_t
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           map),
       "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(source)
+      : "memory");
+}
+
+/// The same to a tensor of five axes.
+PAGEWARP_DEVICE void tma_store(const void* map, const int32_t (&at)[5], uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+      " [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(source)
       : "memory");
 }
 

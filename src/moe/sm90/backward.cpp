@@ -37,20 +37,13 @@ struct BackwardScratch {
     const int64_t inner_bytes = int64_t{2} * problem.inner();
     const int64_t hidden_bytes = backward.d_x.data != nullptr ? int64_t{2} * problem.hidden() : 0;
     const int64_t bytes = routes * std::max(inner_bytes, hidden_bytes);
-    const int64_t window_bytes = kWindowRows * inner_bytes;
-    const Rows d_preactivation =
-        take_activations(cutter, routes, 2 * problem.inner(), Loads::ragged);
-    char* passing = borrow_last_gradient(backward, window_bytes + bytes);
-    if (passing != nullptr) {
-      passing += window_bytes;
-    } else {
-      cutter.take(passing, bytes);  // After wider rows, so far enough in.
-    }
+    char* passing = borrow_last_gradient(backward, bytes);
+    if (passing == nullptr) cutter.take(passing, bytes);
     d_rows = {passing, hidden_bytes};
 
     gate = {.preactivation = problem.preactivation,
             .weight_at = routing.weight_at,
-            .d_preactivation = d_preactivation,
+            .d_preactivation = take_activations(cutter, routes, 2 * problem.inner()),
             .weighted_inner = {passing, inner_bytes},
             .parts = ceil_div(problem.inner(), tiled::kPartFeatures)};
     cutter.take(gate.d_weight_parts, routes * gate.parts);

@@ -13,13 +13,11 @@ namespace {
 struct Scratch {
   Scratch(WorkspaceCutter& cutter, const Problem& problem)
       : routing(take_routing(cutter, problem.choices.experts, problem.routes())) {
-    const Regime regime = regime_for(problem);
-    const bool is_fp8 = quantises_tokens(problem.format, regime);
-    tokens = is_fp8 ? take_activations(cutter, problem.tokens, problem.hidden(), Loads::other, true)
+    const bool is_fp8 = quantises_tokens(problem.format, regime_for(problem));
+    tokens = is_fp8 ? take_activations(cutter, problem.tokens, problem.hidden(), true)
                     : Activations{problem.x};
-    results = take_activations(cutter, problem.routes(), problem.hidden(), Loads::other);
-    inner = take_activations(cutter, problem.routes(), problem.inner(),
-                             regime == Regime::tiled ? Loads::ragged : Loads::other, is_fp8);
+    inner = take_activations(cutter, problem.routes(), problem.inner(), is_fp8);
+    results = take_activations(cutter, problem.routes(), problem.hidden());
   }
 
   Routing routing;

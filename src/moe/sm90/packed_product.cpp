@@ -12,7 +12,7 @@ struct ProductScratch {
     const Regime regime = regime_for(problem.rows, problem.experts);
     if (regime == Regime::streaming) cutter.take(ids, problem.rows);
     if (quantises_tokens(problem.format, regime)) {
-      rows = take_activations(cutter, problem.rows, problem.weights.depth, Loads::ragged, true);
+      rows = take_activations(cutter, problem.rows, problem.weights.depth, true);
     }
   }
 

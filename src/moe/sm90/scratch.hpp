@@ -15,19 +15,11 @@ struct Activations : Rows {
   int row_scales = 0;
 };
 
-/// The base of a ragged descriptor (tiled/ragged_map.cuh) lies so many rows before its array. A
-/// load faults if that address is not mapped, so an array that is loaded begins at least as far
-/// into its allocation. A store does not mind.
-inline constexpr int kWindowRows = 256;
-
-enum class Loads { other, ragged };
-
-inline Activations take_activations(WorkspaceCutter& cutter, size_t rows, int width, Loads loads,
+inline Activations take_activations(WorkspaceCutter& cutter, size_t rows, int width,
                                     bool is_fp8 = false) {
   Activations array;
   array.row_scales = is_fp8 ? ceil_div(width, kScaleBlock) : 0;
   array.stride = is_fp8 ? width : 2 * width;
-  if (loads == Loads::ragged) cutter.skip_to(kWindowRows * array.stride);
   cutter.take(array.data, rows * array.stride);
   cutter.take(array.scales, rows * array.row_scales);
   return array;

@@ -124,7 +124,7 @@ class Loader {
 
   PAGEWARP_DEVICE void copy_weights(const Origin& origin, int block, int stage,
                                     Barrier& full) const {
-    const auto copy = [&](const CUtensorMap& map, const int32_t (&at)[4]) {
+    const auto copy = [&]<int kRank>(const CUtensorMap& map, const int32_t (&at)[kRank]) {
       ptx::tma_load(ptx::shared_address(&shared_.weights[stage][index_]), &map, at,
                     ptx::shared_address(&full), origin.policy);
     };

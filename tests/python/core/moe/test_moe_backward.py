@@ -199,8 +199,10 @@ def test_the_backward_pass_does_not_depend_on_out(device, in_place):
 
 
 @pytest.mark.memcheck
-def test_unguarded(device):
-    options = {"hidden": 160, "inner": 80, "bias": torch.bfloat16}
+@pytest.mark.parametrize(("hidden", "inner"), [(160, 80), (544, 272)], ids=["narrow", "idle-cta"])
+def test_unguarded(device, hidden, inner):
+    """Five tiles of features leave a CTA of the last cluster with boxes wholly out of bounds."""
+    options = {"hidden": hidden, "inner": inner, "bias": torch.bfloat16}
     for counts in [9, 0, 14], [130, 0, 1, 300]:
         check_gradients(layer_with_counts(device, counts, 3, **options))
 
